@@ -1,0 +1,51 @@
+"""What all commands share. It imports no TensorFlow, so that `--help` answers at once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+
+class UsageError(ValueError):
+    """A mistake in a command's input. The message names the cause and the remedy."""
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a wrong argument as one message, like every other mistake."""
+
+    def __init__(self, name: str, description: str | None) -> None:
+        super().__init__(prog=name, description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def run_command(
+    parser: Parser, work: Callable[[argparse.Namespace], None], argv: Sequence[str] | None
+) -> int:
+    """Runs `work` on the parsed arguments, and returns the exit status: 2 for a user's mistake."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    try:
+        work(parser.parse_args(argv))
+    except ValueError as error:
+        if not _is_mistake(error):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _is_mistake(error: ValueError) -> bool:
+    if isinstance(error, UsageError):
+        return True
+    from gbn_keras import InputError
+
+    return isinstance(error, InputError)

@@ -1,0 +1,30 @@
+"""All that `keras.ops` cannot say: compilation, gradients, seeds and replicas."""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import keras
+
+Tensor: TypeAlias = Any
+
+if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
+    from gbn_keras.backend import on_tensorflow as _chosen
+elif keras.backend.backend() == "jax":
+    from gbn_keras.backend import on_jax as _chosen
+else:
+    raise ImportError(
+        f"gbn-keras runs on TensorFlow or JAX, and Keras is set to {keras.backend.backend()!r}. "
+        "Set KERAS_BACKEND=tensorflow."
+    )
+
+Trainer = _chosen.Trainer
+apply_gradients = _chosen.apply_gradients
+before_activation = _chosen.before_activation
+call_host = _chosen.call_host
+compile_function = _chosen.compile_function
+fold_seed = _chosen.fold_seed
+fused = _chosen.fused
+input_gradient = _chosen.input_gradient
+replica_index = _chosen.replica_index
+sum_over_replicas = _chosen.sum_over_replicas
+weight_gradients = _chosen.weight_gradients
+while_loop = _chosen.while_loop

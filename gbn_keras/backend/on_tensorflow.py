@@ -1,0 +1,133 @@
+"""The backend functions on TensorFlow."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+Function = Callable[..., Any]
+
+
+def compile_function(function: Function, variables: Sequence[keras.Variable] = ()) -> Function:
+    """Traces `function` once for all batch sizes. It reads `variables` at every call."""
+    traced = tf.function(function, autograph=False)
+    graphs: dict[tuple[tf.TensorSpec, ...], Function] = {}
+
+    def call(*arguments: Any) -> Any:
+        tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
+        specs = tf.nest.map_structure(_with_any_batch_size, tensors)
+        key = tuple(tf.nest.flatten(specs))
+        if key not in graphs:
+            graphs[key] = traced.get_concrete_function(*specs)
+        return graphs[key](*tensors)
+
+    return call
+
+
+def _with_any_batch_size(tensor: tf.Tensor) -> tf.TensorSpec:
+    shape = [None, *tensor.shape[1:]] if tensor.shape.rank else []
+    return tf.TensorSpec(shape, tensor.dtype)
+
+
+def fused(function: Function) -> Function:
+    """Compiles elementwise work with XLA. Keep convolutions out: on a CPU it slows them."""
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return compiled(*arguments)
+
+    return call
+
+
+def while_loop(condition: Function, body: Function, state: Any) -> Any:
+    """Repeats `state = body(state)` in the graph while `condition(state)` holds."""
+
+    def same_shapes(before: Any) -> tuple[Any]:
+        def keep_shape(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+            new.set_shape(old.shape)
+            return new
+
+        return (tf.nest.map_structure(keep_shape, before, body(before)),)
+
+    state = tf.nest.map_structure(tf.convert_to_tensor, state)
+    return tf.while_loop(condition, same_shapes, (state,))[0]
+
+
+def input_gradient(function: Function, inputs: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    """For `function(inputs) -> (losses, extra)`: the gradient of the losses' sum, and `extra`."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        losses, extra = function(inputs)
+    return tape.gradient(losses, inputs, unconnected_gradients="zero"), extra
+
+
+def weight_gradients(function: Function, weights: Sequence[keras.Variable]) -> tuple[Any, Any]:
+    """For `function() -> (loss, extra)`: the loss's gradient in each weight, and `extra`."""
+    with tf.GradientTape() as tape:
+        loss, extra = function()
+    values = [weight.value for weight in weights]
+    gradients = tape.gradient(loss, values)
+    return [
+        tf.zeros_like(value) if gradient is None else gradient
+        for gradient, value in zip(gradients, values, strict=True)
+    ], extra
+
+
+def apply_gradients(
+    optimizer: keras.Optimizer, gradients: Sequence[tf.Tensor], weights: Sequence[keras.Variable]
+) -> None:
+    optimizer.apply(gradients, weights)
+
+
+def fold_seed(seed: Any, number: Any) -> tf.Tensor:
+    """A seed for `keras.random`, independent for every pair of `seed` and `number`.
+
+    `seed` is an integer scalar or an earlier result.
+    """
+    seed = tf.cast(seed, "int32")
+    if seed.shape.rank == 0:
+        seed = tf.stack([seed, 0])
+    mixed = tf.random.stateless_uniform([], seed, minval=None, maxval=None, dtype=tf.int32)
+    return tf.stack([mixed, tf.cast(number, "int32")])
+
+
+def before_activation(outputs: tf.Tensor) -> tuple[tf.Tensor | None, bool]:
+    """What a final softmax or sigmoid was given, if any; and whether the graph could tell."""
+    if not tf.is_symbolic_tensor(outputs):
+        return None, False
+    operation = outputs.op
+    while operation.type in ("Identity", "Cast", "EnsureShape"):
+        operation = operation.inputs[0].op
+    if operation.type in ("Softmax", "Sigmoid"):
+        return operation.inputs[0], True
+    return None, operation.type in ("BiasAdd", "MatMul", "AddV2")
+
+
+def call_host(function: Function, inputs: tf.Tensor, width: int) -> tf.Tensor:
+    """Calls a NumPy function from the graph. It returns `width` float32 numbers an example."""
+    outputs = tf.numpy_function(function, [inputs], tf.float32, stateful=False)
+    return tf.ensure_shape(tf.stop_gradient(outputs), [inputs.shape[0], width])
+
+
+def replica_index() -> Any:
+    context = tf.distribute.get_replica_context()
+    return context.replica_id_in_sync_group if context else 0
+
+
+def sum_over_replicas(values: Any) -> Any:
+    if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
+        return values
+    return tf.distribute.get_replica_context().all_reduce("SUM", values)
+
+
+class Trainer(keras.Model):
+    """Gives `fit` and `evaluate` the steps that a subclass writes as `learn` and `validate`."""
+
+    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        return self.learn(data)
+
+    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+        return self.validate(data)

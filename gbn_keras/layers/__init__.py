@@ -1,0 +1,1 @@
+"""Normalization layers, their gates, and the routing between them."""

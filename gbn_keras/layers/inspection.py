@@ -1,0 +1,48 @@
+"""Looks inside any Keras model: Functional, Sequential, subclassed or nested."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
+
+
+def all_layers(root: keras.Layer) -> list[keras.Layer]:
+    """`root` and every layer in it, each once, parents first."""
+    found: dict[int, keras.Layer] = {}
+
+    def visit(value: Any) -> None:
+        if isinstance(value, keras.Layer):
+            if id(value) not in found:
+                found[id(value)] = value
+                # Only a Model lists its layers publicly.
+                visit(value.layers if isinstance(value, keras.Model) else vars(value))
+        elif isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                visit(item)
+
+    visit(root)
+    return list(found.values())
+
+
+def gated_layers(model: keras.Layer) -> list[GatedBatchNormalization]:
+    return [layer for layer in all_layers(model) if isinstance(layer, GatedBatchNormalization)]
+
+
+@contextlib.contextmanager
+def computing_in(model: keras.Layer, policy: str) -> Iterator[None]:
+    """Runs or traces `model` under another dtype policy, without copying it."""
+    changed = [
+        (layer, layer.dtype_policy)
+        for layer in all_layers(model)
+        if layer.dtype_policy.name != policy and layer.dtype_policy.quantization_mode is None
+    ]
+    try:
+        for layer, _ in changed:
+            layer.dtype_policy = policy
+        yield
+    finally:
+        for layer, original in changed:
+            layer.dtype_policy = original

@@ -1,0 +1,70 @@
+"""Tells the gated layers inside any model which branches to use, and collects their gates."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gbn_keras.backend import Tensor
+from gbn_keras.errors import InputError
+
+
+@dataclass
+class Routing:
+    """The orders for one forward pass, and the gate logits that it produced."""
+
+    domains: Tensor | None = None
+    mixture: Tensor | None = None
+    temperature: float | Tensor | None = None
+    record_gates: bool = False
+    gate_logits: list[Tensor] = field(default_factory=list)
+    # Probabilities and their logits, so that a gate shared by many layers counts once.
+    shared: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    @property
+    def is_forced(self) -> bool:
+        return self.domains is not None or self.mixture is not None
+
+    @property
+    def needs_gates(self) -> bool:
+        return self.record_gates or not self.is_forced
+
+
+_current: contextvars.ContextVar[Routing | None] = contextvars.ContextVar("routing", default=None)
+
+
+def current_routing() -> Routing:
+    return _current.get() or Routing()
+
+
+@contextlib.contextmanager
+def routing(
+    domains: Tensor | None = None,
+    *,
+    mixture: Tensor | None = None,
+    temperature: float | Tensor | None = None,
+    record_gates: bool = False,
+) -> Iterator[Routing]:
+    """Routes the forward passes made inside the `with` block, on this thread.
+
+    A trace keeps the routing that it was made under. Open the block inside a compiled function,
+    and call the model directly: `predict` would keep the routing for good.
+
+    Args:
+        domains: One branch for the batch, or one for each example. With `training=True` each
+            branch takes its batch statistics from its own examples.
+        mixture: Fixed branch weights in place of the gates, `(domains,)` or `(batch, domains)`.
+        temperature: Divides the gates' logits, and makes hard gates soft.
+        record_gates: Runs the gates even when `domains` or `mixture` overrides them.
+
+    Yields:
+        An object whose `gate_logits` lists the float32 logits of each gate that ran, in order.
+    """
+    if sum(order is not None for order in (domains, mixture, temperature)) > 1:
+        raise InputError("Give `routing` at most one of `domains`, `mixture` and `temperature`.")
+    orders = Routing(domains, mixture, temperature, record_gates)
+    token = _current.set(orders)
+    try:
+        yield orders
+    finally:
+        _current.reset(token)
