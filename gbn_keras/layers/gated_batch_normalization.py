@@ -169,7 +169,9 @@ class GatedBatchNormalization(keras.Layer):
             mixture = ops.convert_to_tensor(orders.mixture, "float32")
             return ops.reshape(mixture, (-1, self.num_domains))
         if orders.domains is not None:
-            if isinstance(orders.domains, Integral) and orders.domains not in range(self.num_domains):
+            if isinstance(orders.domains, Integral) and orders.domains not in range(
+                self.num_domains
+            ):
                 raise InputError(
                     f"{self.name} has domains 0 to {self.num_domains - 1}; got {orders.domains}."
                 )

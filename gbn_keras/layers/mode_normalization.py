@@ -23,7 +23,11 @@ class ModeNormalization(keras.Layer):
         num_modes: The number of modes. With one, this is batch normalization.
         momentum: Of the moving statistics.
         epsilon: Added to the variance.
+        center: Whether to add `beta`.
+        scale: Whether to multiply by `gamma`.
         synchronized: Whether batch moments span all `tf.distribute` replicas.
+        gamma_regularizer: Applied to `gamma`, which the modes share.
+        beta_regularizer: Likewise for `beta`.
     """
 
     def __init__(
@@ -32,7 +36,11 @@ class ModeNormalization(keras.Layer):
         momentum: float = 0.9,
         epsilon: float = 1e-5,
         *,
+        center: bool = True,
+        scale: bool = True,
         synchronized: bool = False,
+        gamma_regularizer: Any = None,
+        beta_regularizer: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -40,12 +48,26 @@ class ModeNormalization(keras.Layer):
         self.num_modes = num_modes
         self.momentum = float(momentum)
         self.epsilon = float(epsilon)
+        self.center = center
+        self.scale = scale
         self.synchronized = synchronized
+        self.gamma_regularizer = keras.regularizers.get(gamma_regularizer)
+        self.beta_regularizer = keras.regularizers.get(beta_regularizer)
 
     def build(self, shape: Shape) -> None:
         exact = {"dtype": "float32", "autocast": False}
-        self.gamma = self.add_weight(name="gamma", shape=shape[-1:], initializer="ones", **exact)
-        self.beta = self.add_weight(name="beta", shape=shape[-1:], initializer="zeros", **exact)
+
+        def learned(name: str, initializer: str, regularizer: Any) -> keras.Variable:
+            return self.add_weight(
+                name=name,
+                shape=shape[-1:],
+                initializer=initializer,
+                regularizer=regularizer,
+                **exact,
+            )
+
+        self.gamma = learned("gamma", "ones", self.gamma_regularizer) if self.scale else None
+        self.beta = learned("beta", "zeros", self.beta_regularizer) if self.center else None
         table = (self.num_modes, shape[-1])
         moving = {"shape": table, "trainable": False, "aggregation": "mean", **exact}
         self.moving_mean = self.add_weight(name="moving_mean", initializer="zeros", **moving)
@@ -63,8 +85,12 @@ class ModeNormalization(keras.Layer):
             batch = moments.group_moments(features, assignment, self.synchronized)
             moments.update_moving(self.moving_mean, self.moving_variance, batch, self.momentum)
             mean, variance = batch.mean, batch.variance
-        scale = ops.rsqrt(ops.add(variance, self.epsilon)) * self.gamma
-        shift = ops.matmul(assignment, -scale * mean) + self.beta
+        scale = ops.rsqrt(ops.add(variance, self.epsilon))
+        if self.gamma is not None:
+            scale = scale * self.gamma
+        shift = ops.matmul(assignment, -scale * mean)
+        if self.beta is not None:
+            shift = shift + self.beta
         return moments.scale_and_shift(features, ops.matmul(assignment, scale), shift)
 
     def compute_output_shape(self, shape: Shape) -> Shape:
@@ -76,5 +102,9 @@ class ModeNormalization(keras.Layer):
             "num_modes": self.num_modes,
             "momentum": self.momentum,
             "epsilon": self.epsilon,
+            "center": self.center,
+            "scale": self.scale,
             "synchronized": self.synchronized,
+            "gamma_regularizer": keras.saving.serialize_keras_object(self.gamma_regularizer),
+            "beta_regularizer": keras.saving.serialize_keras_object(self.beta_regularizer),
         }

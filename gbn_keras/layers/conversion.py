@@ -1,0 +1,264 @@
+"""Turns a model's batch normalization into gated or mode normalization."""
+
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import keras
+from keras import ops
+from keras.layers import BatchNormalization
+
+from gbn_keras.backend import Tensor
+from gbn_keras.errors import InputError, require_choice, require_count
+from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
+from gbn_keras.layers.gates import GATES, SharedGate
+from gbn_keras.layers.inspection import all_layers
+from gbn_keras.layers.mode_normalization import ModeNormalization
+
+GATE_LAYOUTS = (*GATES, "paper", "shared")
+
+_KEPT_SETTINGS = (
+    "name",
+    "momentum",
+    "epsilon",
+    "center",
+    "scale",
+    "synchronized",
+    "gamma_regularizer",
+    "beta_regularizer",
+    "activity_regularizer",
+)
+
+
+def convert(
+    keras_model: keras.Model,
+    num_domains: int = 4,
+    *,
+    gates: str = "pooled",
+    gated_layers: Iterable[int] | None = None,
+    gating: str = "soft",
+    normalization: str = "gbn",
+) -> keras.Model:
+    """An independent, uncompiled copy of a model, with its batch normalization gated.
+
+    Every branch starts from the weights and statistics of the layer that it replaces, so the copy
+    has the same outputs whatever its untrained gates say. Layers keep their names, settings,
+    dtype policies and frozen state.
+
+    Args:
+        keras_model: A built Functional or Sequential model, which may hold others.
+        num_domains: The number of branches: one for clean images and one for each norm.
+        gates: `"pooled"`, `"conv"` or `"fc"` in every gated layer; `"paper"`, which is conv in
+            the first and FC in the rest; or `"shared"`, one conv gate that they all read.
+        gated_layers: Which BatchNormalization layers to replace, counted from 0 in the order of
+            `summary(expand_nested=True)`. By default all.
+        gating: `"soft"` mixes the branches; `"hard"` takes the likeliest.
+        normalization: `"gbn"`, or `"mn"` for `ModeNormalization` with two modes.
+    """
+    require_choice("normalization", normalization, ("gbn", "mn"))
+    check_gate_options(num_domains, gates, gating)
+    if not isinstance(keras_model, keras.Model):
+        raise InputError(f"`convert` takes a keras.Model; got {type(keras_model).__name__}.")
+    if not keras_model.built:
+        raise InputError(f"{keras_model.name} is not built. Call it on a batch, then convert it.")
+    chosen = choose_layers(keras_model, gated_layers)
+    _require_convertible(keras_model, chosen)
+
+    replacements: dict[int, keras.Layer] = {}
+    for position, old in enumerate(chosen):
+        settings = {name: getattr(old, name) for name in _KEPT_SETTINGS}
+        settings["dtype"] = old.dtype_policy
+        replacements[id(old)] = (
+            GatedBatchNormalization(num_domains, _gate_at(position, gates), gating, **settings)
+            if normalization == "gbn"
+            else ModeNormalization(**settings)
+        )
+    cloner = _Cloner(replacements)
+    converted = cloner.clone(keras_model)
+    # Freezing a model freezes all that is in it, so its layers have the last word.
+    originals = [layer for layer in all_layers(keras_model) if id(layer) in cloner.copies]
+    for old in originals:
+        cloner.copies[id(old)].trainable = old.trainable
+    for old in originals:
+        if id(old) in replacements:
+            _fill_branches(old, replacements[id(old)])
+        elif not _is_graph(old):
+            _copy_state(old, cloner.copies[id(old)])
+    return converted
+
+
+def check_gate_options(num_domains: int, gates: str, gating: str) -> None:
+    require_count("num_domains", num_domains)
+    require_choice("gates", gates, GATE_LAYOUTS)
+    require_choice("gating", gating, ("soft", "hard"))
+
+
+def choose_layers(model: keras.Model, indices: Iterable[int] | None) -> list[BatchNormalization]:
+    """The model's BatchNormalization layers at `indices`, in the model's order."""
+    found = _batch_normalizations(model)
+    if not found:
+        raise InputError(
+            f"{model.name} has no BatchNormalization layer to convert. Add some, or put "
+            "gbn.GatedBatchNormalization in the model yourself."
+        )
+    if indices is None:
+        return found
+    wanted = list(indices) if isinstance(indices, Iterable) else []
+    if not wanted or not all(_is_index(index, len(found)) for index in wanted):
+        raise InputError(
+            f"`gated_layers` must be a list of indices from 0 to {len(found) - 1}, because "
+            f"{model.name} has {len(found)} normalization layers; got {indices!r}."
+        )
+    return [found[index] for index in sorted(set(wanted))]
+
+
+def _is_index(value: Any, count: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < count
+
+
+def _batch_normalizations(root: keras.Layer) -> list[BatchNormalization]:
+    return [layer for layer in all_layers(root) if isinstance(layer, BatchNormalization)]
+
+
+def _gate_at(position: int, layout: str) -> str | None:
+    if layout == "paper":
+        return "fc" if position else "conv"
+    return None if layout == "shared" else layout
+
+
+def _is_graph(layer: keras.Layer) -> bool:
+    """Whether the layer is a Functional or Sequential model with no `call` of its own."""
+    is_stock_call = type(layer).call.__module__.startswith("keras.")
+    return is_stock_call and isinstance(layer, keras.Function | keras.Sequential)
+
+
+def _opaque_layers(root: keras.Layer) -> Iterator[keras.Layer]:
+    if not _is_graph(root):
+        yield root
+        return
+    for layer in root.layers:
+        yield from _opaque_layers(layer)
+
+
+def _require_convertible(model: keras.Model, chosen: list[BatchNormalization]) -> None:
+    hidden_in = {
+        id(inner): outer
+        for outer in _opaque_layers(model)
+        for inner in all_layers(outer)
+        if inner is not outer
+    }
+    problems = [
+        f"{layer.name} (index {index}) {obstacle}"
+        for index, layer in enumerate(_batch_normalizations(model))
+        if layer in chosen and (obstacle := _obstacle(layer, hidden_in.get(id(layer))))
+    ]
+    if problems:
+        raise InputError(
+            f"Cannot convert {model.name}: {'; '.join(problems)}. Leave such layers out of "
+            "`gated_layers`, or put gbn.GatedBatchNormalization in their place yourself."
+        )
+
+
+def _obstacle(layer: BatchNormalization, owner: keras.Layer | None) -> str | None:
+    if owner is not None:
+        return f"is inside {owner.name}, a {type(owner).__name__} whose code cannot be rewritten"
+    if type(layer).call is not BatchNormalization.call:
+        return f"is a {type(layer).__name__} with a `call` of its own"
+    if layer.axis not in (-1, len(layer.input.shape) - 1):
+        return f"normalizes axis {layer.axis}, which is not the last"
+    if layer.renorm or layer.gamma_constraint or layer.beta_constraint:
+        return "uses renorm or a constraint"
+    return None
+
+
+class _Cloner:
+    """Copies a model's structure, each layer once however often it is used."""
+
+    def __init__(self, replacements: dict[int, keras.Layer]) -> None:
+        self.copies = dict(replacements)
+        self.has_shared_gate = False
+
+    def clone(self, layer: keras.Operation) -> keras.Operation:
+        if id(layer) not in self.copies:
+            is_graph = isinstance(layer, keras.Model) and _is_graph(layer)
+            self.copies[id(layer)] = self._clone_graph(layer) if is_graph else _clone_leaf(layer)
+        return self.copies[id(layer)]
+
+    def _clone_graph(self, model: keras.Model) -> keras.Model:
+        if not isinstance(model, keras.Sequential):
+            return self._rewire(keras.Model(model.input, model.output, name=model.name))
+        layers = [self.clone(layer) for layer in model.layers]
+        if any(map(_reads_shared_gate, layers)):
+            return self._rewire(keras.Model(model.inputs[0], model.outputs[0], name=model.name))
+        first = model.inputs[0]
+        inputs = keras.Input(batch_shape=first.shape, dtype=first.dtype, name=first.name)
+        return keras.Sequential([inputs, *layers], name=model.name)
+
+    def _rewire(self, model: keras.Model) -> keras.Model:
+        probabilities = None
+
+        def call(layer: keras.Operation, *inputs: Tensor, **options: Any) -> Tensor:
+            nonlocal probabilities
+            is_ours = isinstance(layer, GatedBatchNormalization | ModeNormalization)
+            if is_ours and options.pop("mask", None) is not None:
+                raise InputError(
+                    f"Cannot convert {layer.name}, which is given a mask. "
+                    "Leave it out of `gated_layers`."
+                )
+            if _reads_shared_gate(layer) and not isinstance(inputs[0], list | tuple):
+                if probabilities is None:
+                    probabilities = self._make_shared_gate(layer)(inputs[0])
+                return layer([inputs[0], probabilities], **options)
+            return layer(*inputs, **options)
+
+        return keras.models.clone_model(model, clone_function=self.clone, call_function=call)
+
+    def _make_shared_gate(self, reader: GatedBatchNormalization) -> SharedGate:
+        if self.has_shared_gate:
+            raise InputError(
+                f"A shared gate cannot reach {reader.name}, because the gated layers are in "
+                "different nested models. Use gates='pooled', or choose `gated_layers` in one."
+            )
+        self.has_shared_gate = True
+        return SharedGate(reader.num_domains, name="shared_gate", dtype=reader.dtype_policy)
+
+
+def _reads_shared_gate(layer: keras.Operation) -> bool:
+    return isinstance(layer, GatedBatchNormalization) and not (layer.gate_kind or layer.gate)
+
+
+def _clone_leaf(layer: keras.Operation) -> keras.Operation:
+    try:
+        return type(layer).from_config(layer.get_config())
+    except (TypeError, ValueError, NotImplementedError) as error:
+        if not getattr(layer, "variables", None):
+            return layer  # A Lambda, say. Without state it can serve both models.
+        raise InputError(
+            f"Cannot copy {layer.name}, a {type(layer).__name__}. Give it a `get_config` that "
+            "`from_config` accepts, and register the functions and classes that it holds."
+        ) from error
+
+
+def _fill_branches(old: BatchNormalization, new: keras.Layer) -> None:
+    for name in ("gamma", "beta", "moving_mean", "moving_variance"):
+        source, target = getattr(old, name), getattr(new, name)
+        if source is not None:
+            target.assign(ops.broadcast_to(ops.cast(source, target.dtype), target.shape))
+            target.trainable = source.trainable
+
+
+def _copy_state(old: keras.Layer, new: keras.Layer) -> None:
+    if new is old or not old.weights:
+        return
+    if [weight.shape for weight in old.weights] != [weight.shape for weight in new.weights]:
+        raise InputError(
+            f"Cannot copy {old.name}: rebuilt from its `get_config` it has other weights. "
+            "Make `get_config` return every argument of its constructor."
+        )
+    new.set_weights(old.get_weights())
+    for source, target in zip(all_layers(old), all_layers(new), strict=False):
+        target.trainable = source.trainable
+        if isinstance(target, keras.layers.Normalization):
+            target.finalize_state()  # It computes with a copy of its weights.
+    for source, target in zip(old.weights, new.weights, strict=True):
+        target.trainable = source.trainable

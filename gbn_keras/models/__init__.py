@@ -1,0 +1,30 @@
+"""Classifiers from images in [0, 1] to float32 logits, each with a choice of normalization.
+
+Every architecture takes the same arguments:
+
+    input_shape: `(height, width, channels)`.
+    num_classes: The number of logits.
+    normalization: `"gbn"`, `"bn"` (stock BatchNormalization) or `"mn"` (ModeNormalization).
+    num_domains, gates, gated_layers, gating: As for `gbn.convert`. The layers that
+        `gated_layers` leaves out are BatchNormalization.
+    synchronized: Whether batch moments span all `tf.distribute` replicas.
+"""
+
+from collections.abc import Callable
+
+import keras
+
+from gbn_keras.models.lenet import lenet
+from gbn_keras.models.resnet import resnet20, resnet34
+from gbn_keras.models.vgg import vgg16
+from gbn_keras.models.wide_resnet import wide_resnet
+
+ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
+    "lenet": lenet,
+    "resnet20": resnet20,
+    "resnet34": resnet34,
+    "vgg16": vgg16,
+    "wide_resnet": wide_resnet,
+}
+
+__all__ = ["ARCHITECTURES", "lenet", "resnet20", "resnet34", "vgg16", "wide_resnet"]
