@@ -1,0 +1,144 @@
+"""A data set from arrays in memory, checked before anything trains on it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from export.commands import UsageError
+from training.data.classes import number_classes, placeholder_names
+from training.data.limits import MAX_CLASSES, check_pixels
+from training.data.request import Request
+from training.data.resizing import RESIZE_RULE, resize_array
+from training.data.split import Data, ImageShape, Split
+
+_MOST_COLOUR_CHANNELS = 4
+
+
+class Arrays(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def data_from_arrays(
+    request: Request, train: Arrays | None, test: Arrays, names: Sequence[str] = ()
+) -> Data:
+    """`names` are the source's own class names, if it has any."""
+    given = [part for part in (train, test) if part is not None]
+    one_hot_width = max(part.labels.shape[-1] if part.labels.ndim == 2 else 1 for part in given)
+    test = _checked(test, "test", request.source)
+    if train is None:
+        train = Arrays(test.images[:0], test.labels[:0])
+    else:
+        train = _checked(train, "train", request.source)
+
+    height, width, channels = stored_shape = test.images.shape[1:]
+    if train.images.shape[1:] != stored_shape:
+        raise UsageError(
+            f"In {request.source}, training images have shape {train.images.shape[1:]} and test "
+            f"images {stored_shape}. Store both at one size."
+        )
+    image_shape = (*(request.image_size or (height, width)), request.channels or channels)
+    if channels != image_shape[2] and {channels, image_shape[2]} != {1, 3}:
+        raise UsageError(
+            f"The images of {request.source} have {channels} channels and the model takes "
+            f"{image_shape[2]}. Use data of the kind that the model was trained on."
+        )
+
+    count = max(one_hot_width, 1 + train.labels.max(initial=0), 1 + test.labels.max())
+    class_names, labels = _classes(request, tuple(names) or placeholder_names(count))
+    return Data(
+        train=_split(train.images, labels[train.labels], image_shape),
+        test=_split(test.images, labels[test.labels], image_shape),
+        class_names=class_names,
+        image_shape=image_shape,
+        resize_rule=RESIZE_RULE,
+        resized=None if image_shape == stored_shape else f"The {height}x{width}x{channels} images",
+    )
+
+
+def _classes(request: Request, found: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray]:
+    known = request.class_names
+    if known is None or found != placeholder_names(len(found)):
+        class_names, labels = number_classes(request, found)
+        return class_names, np.array(labels, np.int32)
+    # Bare numbers are the model's own labels, whatever it calls them.
+    if len(found) > len(known):
+        raise UsageError(
+            f"{request.source} has labels up to {len(found) - 1}, and the model has {len(known)} "
+            f"classes. Use data whose labels run from 0 to {len(known) - 1}."
+        )
+    return known, np.arange(len(found), dtype=np.int32)
+
+
+def _split(images: np.ndarray, labels: np.ndarray, image_shape: ImageShape) -> Split:
+    def read(positions: np.ndarray) -> np.ndarray:
+        if images.shape[1:] == image_shape:
+            return images[positions]
+        return np.stack([resize_array(images[position], image_shape) for position in positions])
+
+    return Split(read, np.arange(len(labels)), labels, image_shape)
+
+
+def _checked(arrays: Arrays, part: str, source: str) -> Arrays:
+    images = _checked_images(arrays.images, f"x_{part} in {source}")
+    if arrays.labels.shape[:1] != images.shape[:1]:
+        raise UsageError(
+            f"In {source}, x_{part} has {len(images)} images and y_{part} has shape "
+            f"{arrays.labels.shape}. Give one label for each image."
+        )
+    return Arrays(images, _checked_labels(arrays.labels, f"y_{part} in {source}"))
+
+
+def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
+    if images.ndim not in (3, 4) or images.size == 0:
+        raise UsageError(
+            f"{name} has shape {images.shape}. Store one or more images as (N, height, width) or "
+            "(N, height, width, channels)."
+        )
+    if images.ndim == 3:
+        images = images[..., None]
+    if images.shape[1] <= _MOST_COLOUR_CHANNELS < images.shape[3]:
+        raise UsageError(
+            f"{name} has shape {images.shape}, which looks channels first. "
+            "Store `x.transpose(0, 2, 3, 1)`."
+        )
+    check_pixels(f"An image of {name}", images.shape[1], images.shape[2])
+    if images.dtype == np.uint8:
+        return images
+    if images.dtype.kind not in "fb":
+        raise UsageError(
+            f"{name} has dtype {images.dtype}. Store uint8 in [0, 255] or floats in [0, 1]."
+        )
+    low, high = float(images.min()), float(images.max())
+    if np.isnan(low):
+        raise UsageError(f"{name} contains NaN. Remove or repair those images.")
+    if low < 0 or high > 1:
+        remedy = "Undo any standardisation" if low < 0 else "Divide 0-255 values by 255"
+        raise UsageError(
+            f"{name} has values from {low:.8g} to {high:.8g}, and float images must lie in "
+            f"[0, 1]. {remedy}, or store uint8."
+        )
+    return images.astype(np.float32, copy=False)
+
+
+def _checked_labels(labels: np.ndarray, name: str) -> np.ndarray:
+    remedy = "Store class numbers from 0, as (N,) or (N, 1), or one-hot rows."
+    if labels.dtype.kind not in "iufb" or labels.ndim > 2 or labels.size == 0:
+        raise UsageError(f"{name} has dtype {labels.dtype} and shape {labels.shape}. {remedy}")
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        one_hot = ((labels == 1).sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
+        if not one_hot.all():
+            raise UsageError(
+                f"{name} has shape {labels.shape}, but row {one_hot.argmin()} is not one-hot. "
+                f"{remedy}"
+            )
+        labels = labels.argmax(axis=1)
+    values = labels.ravel().astype(np.float64)
+    valid = (values >= 0) & (values < MAX_CLASSES) & (values == np.floor(values))
+    if not valid.all():
+        raise UsageError(
+            f"{name} has the label {labels.ravel()[valid.argmin()]}, which is not a whole number "
+            f"from 0 to {MAX_CLASSES - 1:,}. {remedy}"
+        )
+    return values.astype(np.int32)

@@ -1,0 +1,55 @@
+"""The one rule by which images are brought to a model's size."""
+
+from collections import Counter
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from training.data.split import Data, ImageShape
+
+# Models store this name. Other pixels need another name.
+RESIZE_RULE = "center-crop-bilinear"
+
+_LONGEST_DEFAULT_SIDE = 64
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def resize(image: Image.Image, height: int, width: int) -> Image.Image:
+    if image.size == (width, height):
+        return image
+    return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+
+
+def resize_array(pixels: np.ndarray, image_shape: ImageShape) -> np.ndarray:
+    """Resizes one uint8 or float32 image, and turns grey into colour or back if need be."""
+    height, width, channels = image_shape
+    if pixels.shape[-1] == 3 and channels == 1:
+        pixels = _to_grey(pixels)
+    planes = [resize(Image.fromarray(plane), height, width) for plane in pixels.transpose(2, 0, 1)]
+    resized = np.broadcast_to(np.stack([np.asarray(plane) for plane in planes], -1), image_shape)
+    return resized if resized.dtype == np.uint8 else resized.clip(0, 1)
+
+
+def default_size(sizes: Counter[tuple[int, int]]) -> tuple[int, int]:
+    """Returns the most common (height, width), scaled down if its longer side passes 64."""
+    height, width = max(sizes, key=lambda size: (sizes[size], size))
+    scale = min(1, _LONGEST_DEFAULT_SIDE / max(height, width))
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def describe_resize(data: Data) -> str | None:
+    """Returns the sentence that tells the rule, or None if the images are used as stored."""
+    if data.resized is None:
+        return None
+    height, width, channels = data.image_shape
+    colour = {1: "greyscale", 3: "RGB"}.get(channels, f"with {channels} channels")
+    return (
+        f"{data.resized} are brought to {height}x{width} {colour}: cropped about the centre to "
+        f"that aspect ratio, then scaled bilinearly ({data.resize_rule})."
+    )
+
+
+def _to_grey(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+    return (pixels @ _LUMA)[..., None]

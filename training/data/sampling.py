@@ -1,0 +1,48 @@
+"""Seeded samples that keep the classes' proportions."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from training.data.split import Split
+
+
+class _Queue(NamedTuple):
+    """A shuffle of a split in which every prefix is stratified."""
+
+    order: np.ndarray
+    first_of_class: np.ndarray
+    last_of_class: np.ndarray
+
+
+def stratified_sample(split: Split, count: int, seed: int) -> Split:
+    """Returns `count` examples, or all if there are fewer, with every class if they suffice."""
+    queue = _stratified_queue(split.labels, seed)
+    chosen = np.argsort(~queue.first_of_class, kind="stable")[:count]
+    return split.take(queue.order[np.sort(chosen)])
+
+
+def hold_out(split: Split, count: int, seed: int) -> tuple[Split, Split]:
+    """Returns (rest, validation). Any prefix of either is a stratified sample of it.
+
+    Every class keeps an example in the rest, even if validation then has fewer than `count`.
+    """
+    queue = _stratified_queue(split.labels, seed)
+    held = np.flatnonzero(~queue.last_of_class)[:count]
+    return split.take(np.delete(queue.order, held)), split.take(queue.order[held])
+
+
+def _stratified_queue(labels: np.ndarray, seed: int) -> _Queue:
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
+    labels = labels[shuffled]
+    counts = np.bincount(labels)
+    class_size = counts[labels]
+    class_start = (np.cumsum(counts) - counts)[labels]
+    rank_in_class = np.argsort(np.argsort(labels, kind="stable")) - class_start
+    # Spread each class evenly over [0, 1], then merge them.
+    merged = np.argsort((rank_in_class + 0.5) / class_size, kind="stable")
+    return _Queue(
+        order=shuffled[merged],
+        first_of_class=(rank_in_class == 0)[merged],
+        last_of_class=(rank_in_class == class_size - 1)[merged],
+    )

@@ -1,0 +1,51 @@
+"""The forms of `--data`. A source is a module with `accepts(request)` and `load(request)`."""
+
+from collections.abc import Sequence
+
+from export.commands import UsageError
+from training.data.limits import check_pixels
+from training.data.request import Request
+from training.data.sources import mnist_sample, npz
+from training.data.split import Data
+
+# The first that accepts a request loads it.
+SOURCES = (
+    mnist_sample,
+    npz,
+)
+
+
+def load_data(
+    source: str,
+    image_size: tuple[int, int] | None = None,
+    *,
+    channels: int | None = None,
+    class_names: Sequence[str] | None = None,
+    need_train: bool = True,
+) -> Data:
+    """Opens and checks a data set, and raises `UsageError` for anything wrong with it.
+
+    Args:
+        source: `mnist-sample`, an `.npz`, a folder or zip of class folders, Tiny-ImageNet, or a
+            TensorFlow Datasets name.
+        image_size: (height, width) to bring the images to. By default the source decides.
+        channels: The channel count to bring them to. By default the source decides.
+        class_names: An existing model's classes, which the labels then follow.
+        need_train: If false, training images are neither required nor read: `train` is empty.
+    """
+    if not source:
+        raise UsageError("The data source is empty. Pass `mnist-sample`, a path or a name.")
+    if image_size is not None:
+        if min(image_size) < 1:
+            raise UsageError(f"The image size {image_size} is empty. Pass one such as 32x32.")
+        check_pixels("The image size", *image_size)
+    names = tuple(class_names) if class_names else None
+    request = Request(source, image_size, channels, names, need_train)
+    for candidate in SOURCES:
+        if candidate.accepts(request):
+            return candidate.load(request)
+    problem = "is not in a known form" if request.path.exists() else "does not exist"
+    raise UsageError(
+        f"{source} {problem}. Pass `mnist-sample`, an .npz file, a folder or zip of class "
+        "folders, Tiny-ImageNet, or a TensorFlow Datasets name."
+    )

@@ -1,0 +1,74 @@
+"""The values that every source produces."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+ImageShape = tuple[int, int, int]
+Indices = Sequence[int] | np.ndarray | slice
+
+_DIGEST_BATCH = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Labelled images in a fixed order. Pixels are fetched only when asked for.
+
+    `read` maps some of `positions` to their images, as uint8 or as floats in [0, 1].
+    """
+
+    read: Callable[[np.ndarray], np.ndarray]
+    positions: np.ndarray
+    labels: np.ndarray
+    image_shape: ImageShape
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def images(self, indices: Indices) -> np.ndarray:
+        """Returns float32 images in [0, 1], of shape (n, height, width, channels)."""
+        positions = self.positions[_as_index(indices)]
+        if not len(positions):
+            return np.empty((0, *self.image_shape), np.float32)
+        return to_unit_range(self.read(positions))
+
+    def take(self, indices: Indices) -> "Split":
+        """Returns these examples, in this order, without reading or copying any image."""
+        index = _as_index(indices)
+        return replace(self, positions=self.positions[index], labels=self.labels[index])
+
+
+@dataclass(frozen=True)
+class Data:
+    """A data set. `resized` says what went through `resize_rule`, if anything did."""
+
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+    image_shape: ImageShape
+    resize_rule: str
+    resized: str | None = None
+
+
+def digest(split: Split) -> str:
+    """Returns the SHA-256 of the pixels and labels in order, whatever they were read from."""
+    content = hashlib.sha256(np.array([len(split), *split.image_shape], "<i8").tobytes())
+    content.update(split.labels.astype("<i4").tobytes())
+    for start in range(0, len(split), _DIGEST_BATCH):
+        images = split.images(slice(start, start + _DIGEST_BATCH))
+        # At 16 bits, x / 255 and x * (1 / 255) are the same pixel.
+        content.update(np.rint(images * 65535).astype("<u2").tobytes())
+    return content.hexdigest()
+
+
+def to_unit_range(pixels: np.ndarray) -> np.ndarray:
+    floats = pixels.astype(np.float32)
+    return floats / 255 if pixels.dtype == np.uint8 else floats
+
+
+def _as_index(indices: Indices) -> np.ndarray | slice:
+    if isinstance(indices, slice):
+        return indices
+    return np.asarray(indices) if len(indices) else slice(0)
