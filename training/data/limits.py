@@ -10,6 +10,8 @@ MAX_ARRAY_BYTES = 32 * GIB
 MAX_ARCHIVE_BYTES = 256 * GIB
 MAX_ARCHIVED_FILE_BYTES = GIB // 4
 
+STREAM_INSTEAD = "Store the images as files in class folders, which are streamed."
+
 
 def check_pixels(name: str, height: int, width: int) -> None:
     if height * width > MAX_PIXELS:

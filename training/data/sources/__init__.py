@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from export.commands import UsageError
 from training.data.limits import check_pixels
 from training.data.request import Request
-from training.data.sources import mnist_sample, npz
+from training.data.sources import class_folders, mnist_sample, npz, tfds, tiny_imagenet
 from training.data.split import Data
 
 # The first that accepts a request loads it.
 SOURCES = (
     mnist_sample,
     npz,
+    tiny_imagenet,
+    class_folders,
+    tfds,
 )
 
 

@@ -8,11 +8,9 @@ import numpy as np
 from export.commands import UsageError
 from training.data.arrays import Arrays, data_from_arrays
 from training.data.file_trees import naming_damage, open_zip
-from training.data.limits import MAX_ARRAY_BYTES, check_bytes
+from training.data.limits import MAX_ARRAY_BYTES, STREAM_INSTEAD, check_bytes
 from training.data.request import Request
 from training.data.split import Data
-
-_STREAM_INSTEAD = "Store the images as files in class folders, which are streamed."
 
 
 def accepts(request: Request) -> bool:
@@ -25,7 +23,7 @@ def load(request: Request) -> Data:
     with open_zip(request.path) as archive:
         _check_keys(archive, keys, source)
         unpacked = sum(_declared_bytes(archive, key, source) for key in keys)
-        check_bytes(source, unpacked, MAX_ARRAY_BYTES, _STREAM_INSTEAD)
+        check_bytes(source, unpacked, MAX_ARRAY_BYTES, STREAM_INSTEAD)
         arrays = {key: _read(archive, key, source) for key in keys}
     train = Arrays(arrays["x_train"], arrays["y_train"]) if request.need_train else None
     return data_from_arrays(request, train, Arrays(arrays["x_test"], arrays["y_test"]))
@@ -59,4 +57,4 @@ def _read(archive: zipfile.ZipFile, key: str, source: str) -> np.ndarray:
         with naming_damage(f"{key} in {source}"), archive.open(f"{key}.npy") as member:
             return np.lib.format.read_array(member, allow_pickle=False)
     except MemoryError as error:
-        raise UsageError(f"{key} in {source} does not fit in memory. {_STREAM_INSTEAD}") from error
+        raise UsageError(f"{key} in {source} does not fit in memory. {STREAM_INSTEAD}") from error

@@ -1,0 +1,70 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from export.commands import UsageError
+from tests.data.helpers import noise, save_folder
+from training.data import Split, load_data
+from training.data.batches import batches, reporting_bad_files
+
+IMAGES = noise(201, 5, 6, 3)
+SPLIT = Split(IMAGES.__getitem__, np.arange(201), np.arange(201, dtype=np.int32), (5, 6, 3))
+
+
+def joined(dataset):
+    return [np.concatenate(part) for part in zip(*dataset.as_numpy_iterator(), strict=True)]
+
+
+def test_an_epoch_has_every_example_once():
+    dataset = batches(SPLIT, 100, seed=0, epoch=0)
+    assert dataset.element_spec == (
+        tf.TensorSpec((None, 5, 6, 3), tf.float32),
+        tf.TensorSpec([None], tf.int32),
+    )
+    assert [len(labels) for _, labels in dataset] == [100, 100, 1]
+    images, labels = joined(dataset)
+    assert sorted(labels) == list(range(201))
+    np.testing.assert_allclose(images, IMAGES[labels] / 255, atol=1e-7)
+
+
+def test_order_depends_on_seed_and_epoch():
+    settings = [(0, 0), (0, 0), (0, 1), (1, 0)]
+    orders = [tuple(joined(batches(SPLIT, 100, seed=s, epoch=e))[1]) for s, e in settings]
+    assert orders[0] == orders[1]
+    assert len(set(orders)) == 3
+
+
+def test_start_gives_the_tail_and_reads_nothing_else():
+    seen = []
+
+    def read(positions):
+        seen.extend(positions)
+        return IMAGES[positions]
+
+    settings = {"seed": 3, "epoch": 2, "crop": 2, "flip": True}
+    images, labels = joined(batches(SPLIT, 50, **settings))
+    tail_images, tail_labels = joined(batches(replace(SPLIT, read=read), 50, start=3, **settings))
+    np.testing.assert_array_equal(tail_images, images[150:])
+    np.testing.assert_array_equal(tail_labels, labels[150:])
+    assert sorted(seen) == sorted(labels[150:])
+    assert not list(batches(SPLIT, 50, start=5, **settings))
+
+
+def test_augmentation_draws_every_shift_and_mirror_and_nothing_else():
+    image = IMAGES[0] / np.float32(255)
+    padded = np.zeros((7, 8, 3), np.float32)
+    padded[1:6, 1:7] = image
+    shifts = [padded[top : top + 5, left : left + 6] for top in range(3) for left in range(3)]
+    copies = SPLIT.take([0] * 300)
+    images, _ = joined(batches(copies, 10, seed=0, epoch=0, crop=1, flip=True))
+    assert {x.tobytes() for x in images} == {x.tobytes() for x in [*shifts, *np.flip(shifts, 2)]}
+
+
+def test_damage_found_mid_epoch_is_named(tmp_path):
+    save_folder(tmp_path, ["train/a/0.png", "train/b/0.png", "test/a/0.png"])
+    train = load_data(str(tmp_path)).train
+    (tmp_path / "train/b/0.png").write_text("junk")
+    with pytest.raises(UsageError, match=r"^\S+b/0\.png is damaged.*it\.$"), reporting_bad_files():
+        list(batches(train, 2, seed=0, epoch=0))

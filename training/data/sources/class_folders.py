@@ -1,0 +1,78 @@
+"""A folder or zip of class folders, with or without `train/` and `test/` above them."""
+
+import posixpath
+import sys
+
+from export.commands import UsageError
+from training.data.files import Listing, data_from_files, image_names
+from training.data.request import Request
+from training.data.split import Data
+
+_TRAIN_FOLDERS = ("train", "training")
+_TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
+
+
+def accepts(request: Request) -> bool:
+    return request.tree is not None
+
+
+def load(request: Request) -> Data:
+    assert request.tree is not None
+    names = image_names(request.tree)
+    root = _root(names, request.class_names or ())
+    everything = _listing(names, root)
+    if not everything.classes:
+        seen = "images, but none in a class folder" if names else "no images"
+        raise UsageError(
+            f"{request.source} has {seen}. Lay it out as CLASS/image.png, or as "
+            "train/CLASS/image.png and test/CLASS/image.png."
+        )
+    folders = sorted(set(everything.classes.values()))
+    train = _split_listing(names, root, folders, _TRAIN_FOLDERS)
+    test = _split_listing(names, root, folders, _TEST_FOLDERS)
+    if train.classes or test.classes:
+        return data_from_files(request, request.tree, train, test)
+    # Here `train/` holds images and no class folders: it is a class, beside `bus/` perhaps.
+    if len(folders) > 1 and {name.lower() for name in folders} <= {*_TRAIN_FOLDERS, *_TEST_FOLDERS}:
+        raise UsageError(
+            f"In {request.source}, the images of {' and '.join(folders)} have no class folders. "
+            "Lay them out as train/CLASS/image.png and test/CLASS/image.png."
+        )
+    return data_from_files(request, request.tree, everything, test)
+
+
+def _root(names: list[str], class_names: tuple[str, ...]) -> str:
+    """Skips folders that only wrap the data set, as archives tend to have."""
+    folders = {posixpath.dirname(name) for name in names}
+    root = ""
+    while True:
+        below = [folder.removeprefix(root) for folder in folders if folder.startswith(root)]
+        tops = {folder.partition("/")[0] for folder in below if folder}
+        if len(tops) != 1 or not any("/" in folder for folder in below):
+            return root
+        (top,) = tops
+        if top in class_names or top.lower() in (*_TRAIN_FOLDERS, *_TEST_FOLDERS):
+            return root
+        root += f"{top}/"
+
+
+def _split_listing(
+    names: list[str], root: str, folders: list[str], candidates: tuple[str, ...]
+) -> Listing:
+    """Lists the first of the `candidates` that exists and holds class folders."""
+    listings = (
+        _listing(names, f"{root}{folder}/")
+        for candidate in candidates
+        for folder in folders
+        if folder.lower() == candidate
+    )
+    return next((listing for listing in listings if listing.classes), Listing(root))
+
+
+def _listing(names: list[str], folder: str) -> Listing:
+    listing = Listing(folder)
+    for name in names:
+        class_name, in_class_folder, _ = name.removeprefix(folder).partition("/")
+        if name.startswith(folder) and in_class_folder:
+            listing.classes[name] = sys.intern(class_name)
+    return listing

@@ -1,0 +1,52 @@
+"""A pass over image files before training: are they sound, and what shape suits them?"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from training.data.decoding import as_displayed, mode_for, open_image
+from training.data.file_trees import FileTree
+from training.data.request import Request
+from training.data.resizing import default_size
+from training.data.split import ImageShape
+
+# Decoding finds damage that a header hides. This covers all of Tiny-ImageNet, and keeps a folder
+# of photographs to seconds.
+DECODED_PIXELS_PER_SPLIT = 500_000_000
+
+
+def survey(request: Request, tree: FileTree, splits: Sequence[Sequence[str]]) -> ImageShape:
+    """Checks every file's header and the first files' pixels. Returns the image shape to use."""
+    if request.channels:
+        mode_for(request.channels)
+    sizes: Counter[tuple[int, int]] = Counter()
+    maybe_colour = []
+    for names in splits:
+        budget = DECODED_PIXELS_PER_SPLIT
+        for name in tqdm(names, "Checking images", delay=2, leave=False, disable=None):
+            with open_image(tree.file(name), tree.describe(name)) as image:
+                is_grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
+                if not is_grey:
+                    maybe_colour.append(name)
+                if budget > 0:
+                    budget -= image.width * image.height
+                    width, height = as_displayed(image, "L" if is_grey else "RGB").size
+                    sizes[height, width] += 1
+    channels = request.channels or _channels(tree, maybe_colour, sum(map(len, splits)))
+    return (*(request.image_size or default_size(sizes)), channels)
+
+
+def _channels(tree: FileTree, maybe_colour: list[str], total: int) -> int:
+    """A greyscale set stays so when a few of its files were saved in a colour mode."""
+    if 2 * len(maybe_colour) > total or any(_has_colour(tree, name) for name in maybe_colour):
+        return 3
+    return 1
+
+
+def _has_colour(tree: FileTree, name: str) -> bool:
+    with open_image(tree.file(name), tree.describe(name)) as image:
+        pixels = np.asarray(as_displayed(image, "RGB"))
+    return bool((pixels != pixels[..., :1]).any())
