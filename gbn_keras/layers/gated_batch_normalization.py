@@ -179,7 +179,7 @@ class GatedBatchNormalization(keras.Layer):
         if orders.temperature is not None:
             return ops.softmax(logits / orders.temperature)
         if self.gating == "hard":
-            return self._one_hot(ops.argmax(logits, axis=-1))
+            return self._one_hot(_likeliest(logits))
         return ops.cast(probabilities, "float32") if self.gate is None else _softmax(logits)
 
     def _one_hot(self, domains: Tensor) -> Tensor:
@@ -215,3 +215,10 @@ class GatedBatchNormalization(keras.Layer):
 def _softmax(logits: Tensor) -> Tensor:
     # Keras warns about a softmax over one value.
     return ops.softmax(logits) if logits.shape[-1] > 1 else ops.ones_like(logits)
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    # `ops.argmax` works on the floats' bits, which ONNX cannot express.
+    count = logits.shape[-1]
+    is_largest = ops.equal(logits, ops.max(logits, axis=-1, keepdims=True))
+    return ops.min(ops.where(is_largest, ops.arange(count), count), axis=-1)
