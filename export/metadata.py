@@ -1,0 +1,67 @@
+"""What travels with a model in each of its files."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from export.commands import UsageError
+
+FORMAT = 1
+FORMAT_KEY = "gbn_keras_format"
+FILE_NAME = "gbn_keras.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Metadata:
+    """Facts about a classifier that its weights do not tell. `None` means not known.
+
+    Attributes:
+        class_names: In the order of the logits.
+        threat: The radius in each norm that the classifier was trained to resist.
+        resize_rule: How image files were brought to `image_shape`.
+        image_shape: `(height, width, channels)`.
+        gating: `"soft"` or `"hard"`; `None` if the classifier has no gates.
+    """
+
+    class_names: tuple[str, ...] | None = None
+    threat: dict[str, float] | None = None
+    resize_rule: str | None = None
+    image_shape: tuple[int, int, int] | None = None
+    gating: str | None = None
+
+    def to_fields(self) -> dict[str, Any]:
+        return {FORMAT_KEY: FORMAT, "input_range": [0.0, 1.0], **dataclasses.asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_fields(), indent=2)
+
+    def to_properties(self) -> dict[str, str]:
+        """For ONNX, which stores strings: each field as JSON."""
+        return {key: json.dumps(value) for key, value in self.to_fields().items()}
+
+    @classmethod
+    def from_json(cls, text: str | bytes, source: Path) -> Self:
+        import pydantic
+
+        try:
+            version = json.loads(text)[FORMAT_KEY]
+            if version <= FORMAT:
+                return pydantic.TypeAdapter(cls).validate_json(text)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"The metadata in {source} is damaged. Save or export the model again."
+            ) from error
+        raise UsageError(
+            f"{source} has metadata format {version}, and this release reads up to format "
+            f"{FORMAT}. Upgrade gbn-keras."
+        )
+
+    @classmethod
+    def from_properties(cls, properties: Mapping[str, str], source: Path) -> Self:
+        if FORMAT_KEY not in properties:
+            return cls()
+        # Other programs may have added properties, which need not be JSON.
+        ours = [f'"{key}": {properties[key]}' for key in cls().to_fields() if key in properties]
+        return cls.from_json("{" + ", ".join(ours) + "}", source)

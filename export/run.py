@@ -1,0 +1,52 @@
+"""Exports a trained classifier to ONNX, to a SavedModel or to both, checked against Keras."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from export.commands import Parser, UsageError, run_command
+from export.destination import require_free
+from export.loading import add_model_arguments, import_modules, load_model, locate_model
+from export.writing import export_as
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser("gbn-export", __doc__)
+    add_model_arguments(parser)
+    parser.add_argument("--onnx", metavar="FILE", type=Path, help="the ONNX file to create")
+    parser.add_argument("--saved-model", metavar="DIR", type=Path, help="the SavedModel to create")
+    return run_command(parser, _export, argv)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    _check_destinations(arguments.onnx, arguments.saved_model)
+    if locate_model(arguments.model)[0] != "keras":
+        raise UsageError(
+            f"{arguments.model} is already an export. Give the run folder or the .keras file "
+            "that it was made from."
+        )
+    import_modules(arguments.imports)
+    model = load_model(arguments.model)
+    # The SavedModel goes first, so that the ONNX file may be placed inside it.
+    if arguments.saved_model:
+        export_as("saved_model", model.function, arguments.saved_model, model.metadata)
+        print(f"Wrote {arguments.saved_model}; it agrees with Keras.")
+    if arguments.onnx:
+        export_as("onnx", model.function, arguments.onnx, model.metadata)
+        print(f"Wrote {arguments.onnx}; it agrees with Keras in ONNX Runtime.")
+
+
+def _check_destinations(onnx: Path | None, saved_model: Path | None) -> None:
+    if not onnx and not saved_model:
+        raise UsageError("Nothing to write. Give --onnx FILE, --saved-model DIR or both.")
+    if onnx and saved_model and saved_model.resolve().is_relative_to(onnx.resolve()):
+        raise UsageError(f"--onnx and --saved-model both need {onnx}. Give each its own path.")
+    for path in filter(None, (onnx, saved_model)):
+        require_free(path)
+    if onnx and onnx.suffix.lower() != ".onnx":
+        raise UsageError(f"The other commands know ONNX files by their suffix. Use {onnx}.onnx.")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
