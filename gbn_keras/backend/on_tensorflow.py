@@ -32,7 +32,10 @@ def _with_any_batch_size(tensor: tf.Tensor) -> tf.TensorSpec:
 
 
 def fused(function: Function) -> Function:
-    """Compiles elementwise work with XLA. Keep convolutions out: on a CPU it slows them."""
+    """Compiles elementwise work with XLA. Keep convolutions out: on a CPU it slows them.
+
+    Arguments that are classes or bools are fixed in the trace; the rest must be tensors.
+    """
     compiled = tf.function(function, jit_compile=True, autograph=False)
 
     @functools.wraps(function)
@@ -83,7 +86,7 @@ def apply_gradients(
 
 
 def fold_seed(seed: Any, number: Any) -> tf.Tensor:
-    """A seed for `keras.random`, independent for every pair of `seed` and `number`.
+    """A seed for `uniform` and `normal`, independent for every pair of `seed` and `number`.
 
     `seed` is an integer scalar or an earlier result.
     """
@@ -92,6 +95,14 @@ def fold_seed(seed: Any, number: Any) -> tf.Tensor:
         seed = tf.stack([seed, 0])
     mixed = tf.random.stateless_uniform([], seed, minval=None, maxval=None, dtype=tf.int32)
     return tf.stack([mixed, tf.cast(number, "int32")])
+
+
+def uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
+    return tf.random.stateless_uniform(shape, seed)
+
+
+def normal(shape: Any, seed: tf.Tensor) -> tf.Tensor:
+    return tf.random.stateless_normal(shape, seed)
 
 
 def before_activation(outputs: tf.Tensor) -> tuple[tf.Tensor | None, bool]:

@@ -1,0 +1,99 @@
+"""Attacks that reach into a gated model. Each is APGD on another loss, run once for each aim.
+
+Whatever routing the loss uses, only the real model's answer counts as a success.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from keras import ops
+
+from gbn_keras.attacks import losses
+from gbn_keras.attacks.apgd import APGD
+from gbn_keras.attacks.base import Network, Problem
+from gbn_keras.attacks.victim import Victim
+from gbn_keras.backend import Tensor
+from gbn_keras.layers.routing import routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ForEachBranch(APGD):
+    access = "gate-aware"
+    passes_per_step = 4
+
+    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+        return [np.full_like(labels, branch) for branch in range(victim.num_domains)]
+
+
+def _real_logits(network: Network, point: Tensor) -> Tensor:
+    return network.logits(ops.stop_gradient(point))
+
+
+def _agreement(gate_logits: list[Tensor], branch: Tensor) -> Tensor:
+    """The mean log probability that the gates give to `branch`."""
+    return sum(losses.logit_of(ops.log_softmax(gate), branch) for gate in gate_logits) / len(
+        gate_logits
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForcedBranch(_ForEachBranch):
+    """Attacks one branch as if there were no gates, for each branch (the paper's Table 2)."""
+
+    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
+        with routing(problem.aim):
+            logits = network.logits(point)
+        return self.loss(logits, problem.labels), _real_logits(network, point)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateFooling(_ForEachBranch):
+    """Drives all gates to one branch and ignores the label, for each branch (the paper's E.6)."""
+
+    passes_per_step = 3
+
+    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
+        with routing() as seen:
+            logits = network.logits(point)
+        return _agreement(seen.gate_logits, problem.aim), logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steering(_ForEachBranch):
+    """Drives all gates to one branch while it raises that branch's loss, for each branch.
+
+    Args:
+        gate_weight: Of the gates' log probability, against the branch's loss.
+    """
+
+    gate_weight: float = 1.0
+    forced: bool = True
+
+    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
+        with routing(problem.aim if self.forced else None, record_gates=True) as seen:
+            logits = network.logits(point)
+        pull = self.gate_weight * _agreement(seen.gate_logits, problem.aim)
+        return self.loss(logits, problem.labels) + pull, _real_logits(network, point) if self.forced else logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftGates(APGD):
+    """Takes its gradient through softened gates, so that hard and saturated ones pass it on.
+
+    Args:
+        temperatures: One run for each; it divides the gates' logits.
+    """
+
+    temperatures: tuple[float, ...] = (1.0, 4.0)
+
+    access = "gate-aware"
+    passes_per_step = 4
+
+    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+        return [np.full_like(labels, run) for run in range(len(self.temperatures))]
+
+    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
+        temperature = ops.take(ops.convert_to_tensor(self.temperatures, "float32"), problem.aim)
+        with routing(temperature=temperature[:, None]):
+            logits = network.logits(point)
+        return self.loss(logits, problem.labels), _real_logits(network, point)

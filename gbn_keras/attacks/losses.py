@@ -1,0 +1,45 @@
+"""Per-example losses for an attack to raise. Each takes logits and labels."""
+
+from keras import ops
+
+from gbn_keras.backend import Tensor
+
+
+def _is_class(logits: Tensor, classes: Tensor) -> Tensor:
+    return ops.equal(classes[:, None], ops.arange(logits.shape[-1], dtype="int32"))
+
+
+def logit_of(logits: Tensor, classes: Tensor) -> Tensor:
+    return ops.sum(ops.where(_is_class(logits, classes), logits, 0.0), axis=-1)
+
+
+def _rivals(logits: Tensor, labels: Tensor) -> Tensor:
+    return ops.where(_is_class(logits, labels), -1e30, logits)
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """How far the best wrong class is ahead of the right one."""
+    return ops.max(_rivals(logits, labels), axis=-1) - logit_of(logits, labels)
+
+
+def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
+    """The log odds of a mistake. Cross-entropy is its softplus.
+
+    So it ranks points as cross-entropy does and its gradient points the same way, but it does not
+    round to zero when the model is confident.
+    """
+    return ops.logsumexp(_rivals(logits, labels), axis=-1) - logit_of(logits, labels)
+
+
+def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    return logit_of(logits, targets) - logit_of(logits, labels)
+
+
+def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """The difference of logits ratio. It needs four classes; with fewer it is the margin."""
+    lead = targeted_margin(logits, labels, targets)
+    if logits.shape[-1] < 4:
+        return lead
+    top = ops.top_k(logits, 4)[0]
+    spread = top[:, 0] - (top[:, 2] + top[:, 3]) / 2
+    return lead / ops.where(spread > 0, spread, 1.0)

@@ -1,0 +1,47 @@
+"""Querying many points around each example without holding them all in memory."""
+
+from collections.abc import Callable
+
+import keras
+from keras import ops
+
+from gbn_keras import backend
+from gbn_keras.attacks import losses
+from gbn_keras.attacks.base import Network, Problem
+from gbn_keras.backend import Tensor
+
+MOST_COPIES = 32
+
+
+def sum_over_samples(
+    function: Callable[[Problem, Tensor, Tensor], tuple[Tensor, ...]],
+    widths: tuple[int, ...],
+    problem: Problem,
+    point: Tensor,
+    samples: int,
+    seed: Tensor,
+) -> tuple[Tensor, ...]:
+    """Calls `function(problem, point, seed)` on `samples` copies of each example, a few at a time.
+
+    It returns one `(rows, width)` tensor for each of `widths`; each is summed over the copies.
+    """
+    copies = max(size for size in range(1, MOST_COPIES + 1) if samples % size == 0)
+    repeated = keras.tree.map_structure(
+        lambda values: ops.tile(values, (copies, *[1] * (len(values.shape) - 1))), (problem, point)
+    )
+
+    def add(loop: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        index, *totals = loop
+        terms = function(*repeated, backend.fold_seed(seed, index))
+        return index + 1, *(
+            total + ops.sum(ops.reshape(term, (copies, -1, width)), axis=0)
+            for total, term, width in zip(totals, terms, widths, strict=True)
+        )
+
+    zeros = (ops.zeros_like(point[:, :width]) for width in widths)
+    return backend.while_loop(lambda loop: loop[0] < samples // copies, add, (0, *zeros))[1:]
+
+
+def margin_at(network: Network, problem: Problem, point: Tensor) -> Tensor:
+    margin = losses.margin(network.logits(point), problem.labels)[:, None]
+    return ops.where(ops.isfinite(margin), margin, 0.0)
