@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx
+from tf2onnx.optimizer import ConstFoldOptimizer, GlobalPoolOptimizer, TransposeOptimizer
 
 from export.commands import UsageError
 from export.metadata import Metadata
@@ -29,24 +31,55 @@ def require_small_enough(classifier: keras.Model) -> None:
 
 
 def write(function: Any, path: Path, metadata: Metadata) -> None:
-    signature = function.structured_input_signature[0]
-    named = tf.function(lambda images: {"logits": function(images)}, autograph=False)
-    converter_log = logging.getLogger("tf2onnx")
-    level = converter_log.level
-    converter_log.setLevel(logging.CRITICAL)  # It logs an unknown operator, and carries on.
     try:
-        model, _ = tf2onnx.convert.from_function(named, signature, opset=OPSET)
+        model = _convert(function)
         onnx.checker.check_model(model)
         model = simplified(model, scratch=path)
         onnx.checker.check_model(model, full_check=True)
+    except MemoryError:
+        raise
     except Exception as error:
         raise UsageError(
             f"The model has no form in standard ONNX operators: {brief(error)}. "
             "Replace the layer that needs it, or export a SavedModel."
         ) from error
-    finally:
-        converter_log.setLevel(level)
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     onnx.helper.set_model_props(model, metadata.to_properties())
     path.write_bytes(model.SerializeToString())
+
+
+def _convert(function: Any) -> onnx.ModelProto:
+    """Runs few of tf2onnx's passes: each keeps a copy of the weights until the end."""
+    ends = [function.inputs[0].name], [function.outputs[0].name]
+    log = logging.getLogger("tf2onnx")
+    level = log.level
+    log.setLevel(logging.CRITICAL)  # The checker names an unknown operator, in one message.
+    try:
+        with tf.device("/cpu:0"):
+            frozen = tf2onnx.tf_loader.from_function(function, *ends)
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(frozen, name="")
+            converted = tf2onnx.tfonnx.process_tf_graph(
+                graph,
+                continue_on_error=True,
+                opset=OPSET,
+                input_names=ends[0],
+                output_names=ends[1],
+                tensors_to_rename={ends[0][0]: "images", ends[1][0]: "logits"},
+                custom_op_handlers={"Erfc": (_erfc, [])},
+            )
+        for optimizer in (TransposeOptimizer(), ConstFoldOptimizer(), GlobalPoolOptimizer()):
+            converted = optimizer.optimize(converted, 0)
+        converted.topological_sort(converted.get_nodes())
+        return converted.make_model("An image classifier exported by gbn-keras.")
+    finally:
+        log.setLevel(level)
+
+
+def _erfc(graph: Any, node: Any, name: str, arguments: Any) -> None:
+    """Writes `erfc`, which GELU uses and ONNX lacks, as `1 - erf`."""
+    one = graph.make_const(f"{name}/one", np.array(1, np.float32))
+    erf = graph.make_node("Erf", [node.input[0]])
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])

@@ -15,6 +15,8 @@ _METADATA = Path("assets.extra", FILE_NAME)
 
 
 def write(function: Any, path: Path, metadata: Metadata) -> None:
+    if tf.distribute.has_strategy():
+        raise UsageError("Export a SavedModel after the `with strategy.scope():` block, not in it.")
     signature = list(function.structured_input_signature[0])
     archive = keras.export.ExportArchive()
     archive.add_endpoint("serve", lambda images: function(images), signature)

@@ -13,7 +13,7 @@ from export.commands import UsageError
 from export.metadata import Metadata
 from export.runner import brief
 from gbn_keras import backend, routing
-from gbn_keras.layers.inspection import computing_in
+from gbn_keras.layers.inspection import all_layers, computing_in
 
 _SIDE_FOR_ANY_SIZE = 96
 
@@ -33,6 +33,11 @@ def trace_logits(classifier: keras.Model, metadata: Metadata) -> Trace:
     if keras.backend.backend() != "tensorflow":
         raise UsageError("Export needs TensorFlow. Set KERAS_BACKEND=tensorflow.")
     shape = image_shape(classifier)
+    if other := {layer.variable_dtype for layer in all_layers(classifier)} - {"float32"}:
+        raise UsageError(
+            f"{classifier.name} has layers of dtype {min(other)}, and exports are float32. "
+            "Build it under a float32 or mixed policy, and copy the weights with `set_weights`."
+        )
     shape = (shape[0], shape[1], shape[2] or (metadata.image_shape or (3,))[-1])
     probes = parity.probe_images(
         metadata.image_shape or tuple(size or _SIDE_FOR_ANY_SIZE for size in shape)
@@ -78,8 +83,8 @@ def _run_eagerly(
             returned = classifier(tf.constant(images), training=False)
     except (TypeError, ValueError, tf.errors.OpError) as error:
         raise UsageError(
-            f"{classifier.name} does not run in float32 on images of shape {images.shape[1:]}: "
-            f"{brief(error)}. Build it with float32 weights and an input of a fixed size."
+            f"{classifier.name} does not run on images of shape {images.shape[1:]}: "
+            f"{brief(error)}. Build it with an input of a fixed size."
         ) from error
     outputs = np.asarray(_only_output(classifier, returned), np.float32)
     if not np.isfinite(outputs).all():

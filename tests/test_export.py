@@ -101,9 +101,15 @@ def test_onnx_is_standard_and_describes_itself(stored):
     }
 
 
-def test_onnx_transposes_features_only_on_entry(stored):
-    nodes = onnx.load(stored.folder / "model.onnx").graph.node
-    assert sum(node.op_type == "Transpose" for node in nodes) == 1
+def test_onnx_transposes_feature_maps_only_on_entry(stored):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(stored.folder / "model.onnx")).graph
+    transposed = {node.output[0] for node in graph.node if node.op_type == "Transpose"}
+    shapes = [
+        [size.dim_value for size in value.type.tensor_type.shape.dim[1:]]
+        for value in graph.value_info
+        if value.name in transposed
+    ]
+    assert [shape for shape in shapes if shape.count(1) < 2] == [[3, 16, 18]]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,8 @@ def test_architectures_and_gates_export(architecture, options, tmp_path, capfd):
 def test_mixed_precision_and_random_layers_export_as_plain_float32(name, tmp_path):
     def build():
         normalize = gbn.GatedBatchNormalization()
-        front = [layers.RandomFlip(), layers.Conv2D(4, 3), normalize, layers.Dropout(0.5)]
+        front = [layers.RandomFlip(), layers.Normalization(mean=[0.5, 0.25, 0], variance=[4, 1, 4])]
+        front += [layers.Conv2D(4, 3), normalize, layers.Dropout(0.5)]
         return keras.Sequential([keras.Input(SHAPE), *front, layers.Flatten(), layers.Dense(3)])
 
     exact = with_distinct_branches(build())
@@ -154,6 +161,19 @@ def test_one_sigmoid_becomes_two_logits(tmp_path):
     model = tiny(layers.Dense(1, "sigmoid"))
     logits = serve(export.to_onnx(model, tmp_path / "model.onnx", class_names=["no", "yes"]))
     assert_close(ops.softmax(logits)[:, 1:], model(IMAGES))
+
+
+def test_gelu_exports(tmp_path):
+    model = tiny(layers.Dense(8, "gelu"), layers.Dense(3))
+    assert_close(serve(export.to_onnx(model, tmp_path / "model.onnx")), model(IMAGES))
+
+
+def test_float64_weights_load_but_do_not_export(tmp_path):
+    model = tiny(layers.Dense(3, dtype="float64"))
+    loaded = load_model(save_keras(model, tmp_path / "model.keras", Metadata()))
+    assert_close(loaded.predict(IMAGES), model(IMAGES))
+    with pytest.raises(UsageError, match="dtype float64"):
+        export.to_saved_model(model, tmp_path / "saved_model")
 
 
 def test_any_image_size_stays_open(tmp_path):

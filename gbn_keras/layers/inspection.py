@@ -33,11 +33,17 @@ def gated_layers(model: keras.Layer) -> list[GatedBatchNormalization]:
 
 @contextlib.contextmanager
 def computing_in(model: keras.Layer, policy: str) -> Iterator[None]:
-    """Runs or traces `model` under another dtype policy, without copying it."""
+    """Runs or traces `model` under another dtype policy, without copying it.
+
+    Layers whose weights are quantized, or of another dtype than the policy's, stay as they are.
+    """
+    weight_dtype = keras.dtype_policies.get(policy).variable_dtype
     changed = [
         (layer, layer.dtype_policy)
         for layer in all_layers(model)
-        if layer.dtype_policy.name != policy and layer.dtype_policy.quantization_mode is None
+        if layer.dtype_policy.name != policy
+        and layer.variable_dtype == weight_dtype
+        and layer.dtype_policy.quantization_mode is None
     ]
     try:
         for layer, _ in changed:
@@ -46,3 +52,8 @@ def computing_in(model: keras.Layer, policy: str) -> Iterator[None]:
     finally:
         for layer, original in changed:
             layer.dtype_policy = original
+
+
+def float_weights(model: keras.Layer) -> list[keras.Variable]:
+    """The weights and statistics that can be averaged."""
+    return [weight for weight in model.weights if "float" in weight.dtype]
