@@ -11,6 +11,14 @@ class UsageError(ValueError):
     """A mistake in a command's input. The message names the cause and the remedy."""
 
 
+class Failure(RuntimeError):
+    """The work could not go on, through no fault of its input. The message says what is kept."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Parser(argparse.ArgumentParser):
     """Reports a wrong argument as one message, like every other mistake."""
 
@@ -34,9 +42,9 @@ def run_command(
             raise
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except OSError as error:
+    except (Failure, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 1
+        return error.status if isinstance(error, Failure) else 1
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 130

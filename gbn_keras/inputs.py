@@ -20,10 +20,14 @@ def expected_shape(classifier: Any) -> tuple[int | None, ...] | None:
 
 
 def _as_array(values: Any, name: str) -> np.ndarray:
-    array = keras.ops.convert_to_numpy(values) if keras.ops.is_tensor(values) else np.asarray(values)
+    array = (
+        keras.ops.convert_to_numpy(values) if keras.ops.is_tensor(values) else np.asarray(values)
+    )
     if array.dtype.kind in "OUS" or array.ndim == 0:
-        raise InputError(f"The {name} must be an array of numbers; got {type(values).__name__} "
-                         f"with dtype {array.dtype}.")
+        raise InputError(
+            f"The {name} must be an array of numbers; got {type(values).__name__} "
+            f"with dtype {array.dtype}."
+        )
     return array
 
 
@@ -76,6 +80,12 @@ def _check_layout(batch: tuple[int, ...], shape: tuple[int | None, ...] | None) 
 def float_images(images: Any, shape: tuple[int | None, ...] | None = None) -> np.ndarray:
     images = checked_images(images, shape)
     return images.astype("float32") / 255 if images.dtype == np.uint8 else images
+
+
+def unit_range(images: Any) -> Any:
+    """A tensor of images as float32, with uint8 scaled to [0, 1]."""
+    is_bytes = keras.backend.standardize_dtype(images.dtype) == "uint8"
+    return keras.ops.cast(images, "float32") / (255 if is_bytes else 1)
 
 
 def checked_labels(labels: Any, count: int, num_classes: int) -> np.ndarray:

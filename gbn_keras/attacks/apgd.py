@@ -99,14 +99,18 @@ class APGD(GradientAttack):
             step += window
         return reviews
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> MomentumState | SparseState:
+    def start(
+        self, network: Network, problem: Problem, seed: Tensor
+    ) -> MomentumState | SparseState:
         point, scale = problem.images, float(Moment(*self._schedule()[0]).scale)
         if self.random_start:
-            point = self.geometry.sample(point, scale * problem.radius, seed)
+            point = self.geometry.sample(point, scale * self.random_start * problem.radius, seed)
         ones = ops.ones_like(problem.radius)
         peak = Peak(point, ops.zeros_like(point), LOWEST * ones)
         if self.norm != "l1":
-            return MomentumState(point, peak, 2 * ones, point, LOWEST * ones, 0 * ones, LOWEST * ones)
+            return MomentumState(
+                point, peak, 2 * ones, point, LOWEST * ones, 0 * ones, LOWEST * ones
+            )
         if self.random_start:
             changed = _changed_pixels(point, problem)
             return SparseState(point, peak, ones, changed / 1.5, changed)
@@ -121,7 +125,9 @@ class APGD(GradientAttack):
         index: Tensor,
         seed: Tensor,
     ) -> tuple[MomentumState | SparseState, Trial]:
-        gradient, loss, logits = ascent(lambda at: self.objective(network, problem, at), state.point)
+        gradient, loss, logits = ascent(
+            lambda at: self.objective(network, problem, at), state.point
+        )
         row = ops.take(ops.convert_to_tensor(self._schedule()), index, axis=0)
         update = _sparse_update if self.norm == "l1" else _momentum_update
         moved = update(self.geometry, problem, state, gradient, loss[:, None], row)
@@ -156,7 +162,9 @@ class TargetedAPGD(APGD):
 
 def _higher(peak: Peak, point: Tensor, gradient: Tensor, loss: Tensor) -> Peak:
     wins = loss > peak.loss
-    return Peak(*(ops.where(wins, *pair) for pair in zip((point, gradient, loss), peak, strict=True)))
+    return Peak(
+        *(ops.where(wins, *pair) for pair in zip((point, gradient, loss), peak, strict=True))
+    )
 
 
 def _changed_pixels(point: Tensor, problem: Problem) -> Tensor:
@@ -165,7 +173,12 @@ def _changed_pixels(point: Tensor, problem: Problem) -> Tensor:
 
 @backend.fused
 def _momentum_update(
-    norm: type[Norm], problem: Problem, state: MomentumState, gradient: Tensor, loss: Tensor, row: Tensor
+    norm: type[Norm],
+    problem: Problem,
+    state: MomentumState,
+    gradient: Tensor,
+    loss: Tensor,
+    row: Tensor,
 ) -> MomentumState:
     now = Moment(*ops.unstack(row, len(Moment._fields)))
     is_first, is_review = now.is_first > 0, now.review_after > 0
@@ -197,7 +210,12 @@ def _momentum_update(
 
 @backend.fused
 def _sparse_update(
-    norm: type[Norm], problem: Problem, state: SparseState, gradient: Tensor, loss: Tensor, row: Tensor
+    norm: type[Norm],
+    problem: Problem,
+    state: SparseState,
+    gradient: Tensor,
+    loss: Tensor,
+    row: Tensor,
 ) -> SparseState:
     now = Moment(*ops.unstack(row, len(Moment._fields)))
     is_first, is_review = now.is_first > 0, now.review_after > 0

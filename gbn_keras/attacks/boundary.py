@@ -50,7 +50,9 @@ class Boundary(IterativeAttack):
 
     def start(self, network: Network, problem: Problem, seed: Tensor) -> Walk:
         ones = ops.ones_like(problem.radius)
-        return Walk(problem.images, 0 * ones, self.step_size * ones, self.step_size * ones, ones / 2)
+        return Walk(
+            problem.images, 0 * ones, self.step_size * ones, self.step_size * ones, ones / 2
+        )
 
     def step(
         self, network: Network, problem: Problem, state: Walk, index: Tensor, seed: Tensor

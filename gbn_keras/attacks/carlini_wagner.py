@@ -99,7 +99,9 @@ def _descent_from(origin: Tensor) -> Descent:
 
 
 @fused
-def _descend(state: Search, gradient: Tensor, loss: Tensor, is_wrong: Tensor, limits: Tensor) -> Search:
+def _descend(
+    state: Search, gradient: Tensor, loss: Tensor, is_wrong: Tensor, limits: Tensor
+) -> Search:
     step_size, steps = limits[0], limits[1]
     before = state.descent
     direction, adam = adam_direction(before.adam, gradient)
@@ -115,7 +117,12 @@ def _descend(state: Search, gradient: Tensor, loss: Tensor, is_wrong: Tensor, li
     heavy_enough = ops.where(descent.has_fooled, state.weight, state.heavy_enough)
     weight = ops.where(ops.isinf(heavy_enough), 10 * state.weight, (too_light + heavy_enough) / 2)
     following = Search(
-        _descent_from(state.origin), state.origin, weight, too_light, heavy_enough, state.finished + 1
+        _descent_from(state.origin),
+        state.origin,
+        weight,
+        too_light,
+        heavy_enough,
+        state.finished + 1,
     )
     ends = ops.logical_or(descent.stalled >= PATIENCE, adam.count >= steps)
     return keras.tree.map_structure(

@@ -12,7 +12,12 @@ def distances(norm: str, found: np.ndarray, images: np.ndarray) -> np.ndarray:
 
 
 def is_adversarial(
-    victim: Victim, norm: str, radius: float, images: np.ndarray, labels: np.ndarray, found: np.ndarray
+    victim: Victim,
+    norm: str,
+    radius: float,
+    images: np.ndarray,
+    labels: np.ndarray,
+    found: np.ndarray,
 ) -> np.ndarray:
     """Which of `found` are finite, in the box, in the ball and misclassified by the real model."""
     in_box = ((found >= 0) & (found <= 1)).all(axis=1)

@@ -54,7 +54,9 @@ class FAB(IterativeAttack):
             return losses.targeted_margin(network.logits(point), problem.labels, problem.aim), ()
 
         gradient, target_lead, _ = ascent(lead, state)
-        point = _toward_boundary(self.geometry, problem.images, state, gradient, target_lead[:, None])
+        point = _toward_boundary(
+            self.geometry, problem.images, state, gradient, target_lead[:, None]
+        )
         logits = network.logits(point)
         is_wrong = losses.margin(logits, problem.labels)[:, None] > 0
         closer = problem.images + STEP_BACK * (point - problem.images)

@@ -73,7 +73,9 @@ class Steering(_ForEachBranch):
         with routing(problem.aim if self.forced else None, record_gates=True) as seen:
             logits = network.logits(point)
         pull = self.gate_weight * _agreement(seen.gate_logits, problem.aim)
-        return self.loss(logits, problem.labels) + pull, _real_logits(network, point) if self.forced else logits
+        return self.loss(logits, problem.labels) + pull, _real_logits(
+            network, point
+        ) if self.forced else logits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,11 +17,12 @@ class GradientAttack(IterativeAttack):
     Args:
         steps: Gradient steps in one run.
         random_start: Whether a run starts at a random point of the ball, or at the image.
+            A fraction starts within that share of the radius.
         loss: From logits and labels to the per-example loss to raise. By default cross-entropy.
     """
 
     steps: int = 100
-    random_start: bool = True
+    random_start: bool | float = True
     loss: Callable[[Tensor, Tensor], Tensor] = losses.log_odds
 
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:

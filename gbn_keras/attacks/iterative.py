@@ -148,7 +148,9 @@ class _Search:
         found = pulled_inside(attack.norm, attack.radius, self.images, self.best.point)
         return Outcome(found, int((~self.ever_started).sum()))
 
-    def _attack_batch(self, rows: np.ndarray, aim: np.ndarray, restart: int, seed: np.int32) -> Iterator[float]:
+    def _attack_batch(
+        self, rows: np.ndarray, aim: np.ndarray, restart: int, seed: np.int32
+    ) -> Iterator[float]:
         attack = self.attack
         count = len(rows)
         rows = np.resize(rows, min(_padded_size(count), attack.batch_size))
@@ -213,7 +215,11 @@ def _advance_function(attack: IterativeAttack, victim: Victim) -> Any:
             state, trial = attack.step(
                 victim, problem, state, index, backend.fold_seed(seed, index)
             )
-            return index + 1, state, _better(attack.geometry, attack.early_stop, best, trial, problem)
+            return (
+                index + 1,
+                state,
+                _better(attack.geometry, attack.early_stop, best, trial, problem),
+            )
 
         _, state, best = backend.while_loop(goes_on, step, (begin, state, best))
         return state, best, is_done(state, best)

@@ -43,3 +43,9 @@ def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     top = ops.top_k(logits, 4)[0]
     spread = top[:, 0] - (top[:, 2] + top[:, 3]) / 2
     return lead / ops.where(spread > 0, spread, 1.0)
+
+
+def divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
+    """KL(softmax(logits) || softmax(other_logits))."""
+    own, other = ops.log_softmax(logits), ops.log_softmax(other_logits)
+    return ops.sum(ops.exp(own) * (own - other), axis=-1)

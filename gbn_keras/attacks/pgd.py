@@ -37,7 +37,7 @@ class PGD(GradientAttack):
     def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
         if not self.random_start:
             return problem.images
-        radius = problem.radius
+        radius = float(self.random_start) * problem.radius
         if self.norm != "linf":
             radius *= backend.uniform(ops.shape(radius), backend.fold_seed(seed, 0))
         return self.geometry.sample(problem.images, radius, seed)
@@ -59,7 +59,9 @@ class PGD(GradientAttack):
     def moved(self, problem: Problem, point: Tensor, gradient: Tensor, seed: Tensor) -> Tensor:
         """One projected step."""
         ones = ops.ones_like(problem.radius)
-        size = 2.5 * problem.radius / self.steps if self.step_size is None else self.step_size * ones
+        size = (
+            2.5 * problem.radius / self.steps if self.step_size is None else self.step_size * ones
+        )
         spread = ones
         if self.norm == "l1":
             spread = ops.floor(5 + 16 * backend.uniform((), seed)) * ones
@@ -83,7 +85,12 @@ class PGD(GradientAttack):
 
 @backend.fused
 def _projected_step(
-    norm: type[Norm], problem: Problem, point: Tensor, gradient: Tensor, size: Tensor, spread: Tensor
+    norm: type[Norm],
+    problem: Problem,
+    point: Tensor,
+    gradient: Tensor,
+    size: Tensor,
+    spread: Tensor,
 ) -> Tensor:
     moved = point + size * norm.direction(gradient, point, spread)
     return norm.project(moved, problem.images, problem.radius)

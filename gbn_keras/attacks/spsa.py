@@ -41,7 +41,9 @@ class SPSA(IterativeAttack):
         return self.samples + 1
 
     def start(self, network: Network, problem: Problem, seed: Tensor) -> tuple[Tensor, Adam]:
-        return self.geometry.sample(problem.images, problem.radius, seed), fresh_adam(problem.images)
+        return self.geometry.sample(problem.images, problem.radius, seed), fresh_adam(
+            problem.images
+        )
 
     def step(
         self,

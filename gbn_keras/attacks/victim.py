@@ -97,7 +97,7 @@ class Victim:
             return outputs
 
         outputs = ops.convert_to_numpy(self._compile(trace)(probes)).reshape(len(probes), -1)
-        is_binary = outputs.shape[1] == 1
+        self.has_one_output = is_binary = outputs.shape[1] == 1
         sum_to_one = bool(np.allclose(outputs.sum(1), 1, atol=1e-3))
         look_activated = outputs.min() >= 0 and outputs.max() <= 1 and (is_binary or sum_to_one)
         if not (seen["is_activated"] if seen["is_known"] else look_activated):
@@ -139,10 +139,12 @@ class Victim:
 
 
 def in_batches(function: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
-    return np.concatenate([
-        ops.convert_to_numpy(function(*(array[at : at + PREDICTION_BATCH] for array in arrays)))
-        for at in range(0, len(arrays[0]), PREDICTION_BATCH)
-    ])
+    return np.concatenate(
+        [
+            ops.convert_to_numpy(function(*(array[at : at + PREDICTION_BATCH] for array in arrays)))
+            for at in range(0, len(arrays[0]), PREDICTION_BATCH)
+        ]
+    )
 
 
 def ascent(objective: Callable[[Tensor], Any], point: Tensor) -> tuple[Tensor, Tensor, Any]:

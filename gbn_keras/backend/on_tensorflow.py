@@ -67,8 +67,13 @@ def input_gradient(function: Function, inputs: tf.Tensor) -> tuple[tf.Tensor, An
     return tape.gradient(losses, inputs, unconnected_gradients="zero"), extra
 
 
-def weight_gradients(function: Function, weights: Sequence[keras.Variable]) -> tuple[Any, Any]:
-    """For `function() -> (loss, extra)`: the loss's gradient in each weight, and `extra`."""
+def weight_gradients(
+    function: Function, weights: Sequence[keras.Variable], others: Sequence[keras.Variable]
+) -> tuple[Any, Any]:
+    """For `function() -> (loss, extra)`: the loss's gradient in each weight, and `extra`.
+
+    `others` are the remaining variables that `function` reads or updates.
+    """
     with tf.GradientTape() as tape:
         loss, extra = function()
     values = [weight.value for weight in weights]
@@ -123,6 +128,19 @@ def call_host(function: Function, inputs: tf.Tensor, width: int) -> tf.Tensor:
     return tf.ensure_shape(tf.stop_gradient(outputs), [inputs.shape[0], width])
 
 
+def is_tracing(values: Any) -> bool:
+    return not tf.executing_eagerly()
+
+
+def eagerly() -> Any:
+    """A context that leaves the current trace."""
+    return tf.init_scope()
+
+
+def replica_count() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
 def replica_index() -> Any:
     context = tf.distribute.get_replica_context()
     return context.replica_id_in_sync_group if context else 0
@@ -136,6 +154,10 @@ def sum_over_replicas(values: Any) -> Any:
 
 class Trainer(keras.Model):
     """Gives `fit` and `evaluate` the steps that a subclass writes as `learn` and `validate`."""
+
+    def variable_scope(self) -> Any:
+        """The context in which the model's later variables must be made."""
+        return self.distribute_strategy.scope()
 
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         return self.learn(data)

@@ -10,7 +10,11 @@ NORM_NAMES = ("l1", "l2", "linf")
 
 
 def checked_radius(norm: str, radius: object) -> float:
-    if isinstance(radius, bool) or not isinstance(radius, Real) or not 0 <= float(radius) < math.inf:
+    if (
+        isinstance(radius, bool)
+        or not isinstance(radius, Real)
+        or not 0 <= float(radius) < math.inf
+    ):
         raise InputError(
             f"The {norm} radius must be a positive number on the [0, 1] pixel scale, "
             f"such as 8/255; got {radius!r}."

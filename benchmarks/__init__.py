@@ -1,0 +1,1 @@
+"""Commands that measure the project against its peers. They are not part of the package."""

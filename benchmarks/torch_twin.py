@@ -1,0 +1,68 @@
+"""The same classifier in PyTorch, for peers that need one."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from keras import layers
+from torch import nn
+
+
+class _Affine(nn.Module):
+    def __init__(self, scale: np.ndarray, shift: np.ndarray) -> None:
+        super().__init__()
+        self.scale, self.shift = (_tensor(values).reshape(1, -1, 1, 1) for values in (scale, shift))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features * self.scale + self.shift
+
+
+class _FlattenChannelsLast(nn.Module):
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features.permute(0, 2, 3, 1).flatten(1)
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, "float32"))
+
+
+def channels_first(images: np.ndarray) -> torch.Tensor:
+    return _tensor(images.transpose(0, 3, 1, 2)).contiguous()
+
+
+def _modules(layer: keras.Layer) -> list[nn.Module]:
+    module: Any
+    match layer:
+        case layers.InputLayer():
+            return []
+        case layers.Conv2D(padding="valid"):
+            kernel = layer.kernel.numpy().transpose(3, 2, 0, 1)
+            module = nn.Conv2d(kernel.shape[1], len(kernel), layer.kernel_size, layer.strides)
+        case layers.Dense():
+            kernel = layer.kernel.numpy().T
+            module = nn.Linear(kernel.shape[1], len(kernel))
+        case layers.ZeroPadding2D():
+            return [nn.ZeroPad2d((*layer.padding[1], *layer.padding[0]))]
+        case layers.MaxPooling2D():
+            return [nn.MaxPool2d(layer.pool_size, layer.strides)]
+        case layers.ReLU():
+            return [nn.ReLU()]
+        case layers.Flatten():
+            return [_FlattenChannelsLast()]
+        case layers.Normalization():
+            scale = 1 / np.sqrt(layer.variance)
+            return [_Affine(scale, -scale * np.array(layer.mean))]
+        case _:
+            raise ValueError(f"No PyTorch twin for the layer {layer.name}.")
+    module.weight.data, module.bias.data = _tensor(kernel).contiguous(), _tensor(layer.bias.numpy())
+    return [module, nn.ReLU()] if layer.activation is keras.activations.relu else [module]
+
+
+def torch_twin(classifier: keras.Model) -> nn.Module:
+    """For a chain of stock layers. The twin is channels first, and checked against the original."""
+    twin = nn.Sequential(*(module for layer in classifier.layers for module in _modules(layer)))
+    twin.eval().requires_grad_(False)
+    images = np.random.default_rng(0).random((8, *classifier.input_shape[1:]), "float32")
+    np.testing.assert_allclose(twin(channels_first(images)), classifier(images), atol=1e-3)
+    return twin

@@ -1,0 +1,164 @@
+"""The evaluator's entry point."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from gbn_keras.attacks.victim import Victim, victim_of
+from gbn_keras.errors import InputError, require_choice, require_count
+from gbn_keras.evaluation import diagnosis
+from gbn_keras.evaluation.campaign import Assignment, Campaign, Forgetful, Journal
+from gbn_keras.evaluation.progress import progress_bar
+from gbn_keras.evaluation.report import Report
+from gbn_keras.evaluation.suites import SUITES, Stage, Suite
+from gbn_keras.inputs import checked_labels, expected_shape, float_images
+from gbn_keras.threat import ThreatModel
+
+
+def evaluate(
+    classifier: Any,
+    x: Any,
+    y: Any,
+    threat: ThreatModel,
+    suite: str = "standard",
+    *,
+    seed: int = 0,
+    batch_size: int = 128,
+    twin: Any = None,
+    verbose: bool = False,
+    journal: Journal | None = None,
+) -> Report:
+    """Attacks the images in each norm of `threat`. One counts only if it survives every attack.
+
+    Args:
+        classifier: Any Keras classifier that returns logits or probabilities, a differentiable
+            function, or a `gbn.BlackBox`, which gets the black-box attacks.
+        x: Channels-last images, float in [0, 1] or uint8.
+        y: Class numbers, or one-hot.
+        threat: The norms and radii.
+        suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"` or `"none"`.
+        seed: The same seed and batch size give the same report.
+        batch_size: The most images attacked at once. Lower it if memory runs out.
+        twin: The Keras model that `classifier` was exported from. Attacks that `classifier` does
+            not allow run on the twin, and `classifier` judges their examples.
+        verbose: Whether to show progress and the time left on standard error.
+        journal: Stores finished work, so that an interrupted evaluation can go on.
+    """
+    require_choice("suite", suite, SUITES)
+    require_count("seed", seed, minimum=0)
+    require_count("batch_size", batch_size)
+    if not isinstance(threat, ThreatModel):
+        raise InputError(f"`threat` must be a gbn.ThreatModel; got {threat!r}.")
+    images = float_images(x, expected_shape(classifier))
+    flat = images.reshape(len(images), -1)
+    judge = victim_of(classifier, images.shape[1:])
+    labels = checked_labels(y, len(images), judge.num_classes)
+    clean = judge.decisions(flat)
+    is_correct = clean == labels
+    inside = judge if twin is None else _checked_twin(twin, judge, flat, clean)
+
+    chosen = SUITES[suite]
+    plan, warnings = _plan(chosen, threat, judge, inside)
+    if chosen.stages("linf", 1.0, judge) and {each.stage.norm for each in plan} != set(
+        threat.norms
+    ):
+        raise InputError(
+            f"The {suite} suite has no attack in every norm for a model without gradients. Use the "
+            "quick or standard suite, or give the model's Keras twin."
+        )
+    with progress_bar(verbose and bool(plan)) as on_progress:
+        campaign = Campaign(
+            judge, flat, labels, is_correct, plan, chosen.is_cascade, seed, batch_size,
+            journal or Forgetful(), on_progress,
+        )  # fmt: skip
+        campaign.run()
+
+    warnings += diagnosis.model_warnings(judge, flat, float(is_correct.mean()))
+    if plan and inside.is_differentiable and is_correct.any():
+        warnings += diagnosis.gradient_warnings(inside, flat[is_correct], labels[is_correct])
+    warnings += diagnosis.ranking_warnings(campaign.results, campaign.broken, len(labels))
+    attacked = campaign.adversarial
+    routed = {"clean": flat} | {
+        norm: attacked[norm][is_correct & ~alive] for norm, alive in campaign.survives.items()
+    }
+    return Report(
+        suite=suite,
+        suite_version=chosen.version,
+        radii=threat.radii,
+        seed=seed,
+        data_digest=data_digest(images, labels),
+        attacks=campaign.results,
+        warnings=warnings,
+        notes=_notes(chosen, judge, campaign),
+        labels=labels,
+        is_correct=is_correct,
+        survives=campaign.survives,
+        adversarial={norm: found.reshape(images.shape) for norm, found in attacked.items()},
+        predictions={"clean": clean} | {norm: judge.decisions(attacked[norm]) for norm in attacked},
+        routing={
+            name: diagnosis.mean_routing(inside, points)
+            for name, points in routed.items()
+            if inside.num_domains > 1 and len(points)
+        },
+    )
+
+
+def data_digest(images: np.ndarray, labels: np.ndarray) -> str:
+    """Of float32 images and int32 labels."""
+    digest = hashlib.sha256(str(images.shape).encode())
+    for array in (images, labels):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def _checked_twin(twin: Any, judge: Victim, images: np.ndarray, clean: np.ndarray) -> Victim:
+    inside = victim_of(twin, judge.image_shape)
+    differing = int((inside.decisions(images) != clean).sum())
+    if inside.num_classes != judge.num_classes or differing > 0.02 * len(images):
+        raise InputError(
+            f"The twin is another model: it disagrees on {differing} of {len(images)} clean "
+            "images. Give the Keras model that this one was exported from."
+        )
+    return inside
+
+
+def _plan(
+    suite: Suite, threat: ThreatModel, judge: Victim, inside: Victim
+) -> tuple[list[Assignment], list[str]]:
+    """The stages that can run, and warnings about those that should and cannot."""
+    plan, warnings = [], []
+    for norm, radius in threat.radii.items():
+        for stage in suite.stages(norm, radius, inside):
+            if stage.access == "gate-aware" and inside.num_domains < 2:
+                continue
+            if lack := stage.attacks[0].unavailable():
+                warnings.append(f"The attack {stage.name} was skipped: it {lack}.")
+            elif stage.access == "black-box":
+                plan.append(Assignment(stage, judge))
+            elif inside.is_differentiable:
+                plan.append(Assignment(stage, inside))
+            elif open_to_all := [each for each in stage.attacks if each.access == "black-box"]:
+                plan.append(Assignment(Stage(stage.name, tuple(open_to_all)), judge))
+    if plan and not inside.is_differentiable:
+        warnings.append(
+            "Only black-box attacks ran, because the model gives no gradients. They are weak, so "
+            "the figures are too high. Give its Keras twin to add the other attacks."
+        )
+    return plan, warnings
+
+
+def _notes(suite: Suite, judge: Victim, campaign: Campaign) -> list[str]:
+    notes = [suite.caveat] if suite.caveat else []
+    if judge.output_kind != "logits":
+        notes.append(f"The model ends in a {judge.output_kind}; the attacks used its logits.")
+    total = len(campaign.labels)
+    for row in campaign.results:
+        if row.examples < total:
+            notes.append(
+                f"{row.name} in {row.norm} is slow and attacked only the first {row.examples} of "
+                f"{total} images."
+            )
+        if count := campaign.without_start.get((row.norm, row.name)):
+            notes.append(f"{row.name} in {row.norm} found no starting point for {count} images.")
+    return notes

@@ -1,0 +1,153 @@
+"""The result of an evaluation, as a value."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+FORMAT = 1
+
+
+def interval(accuracy: float, examples: int) -> tuple[float, float]:
+    """The exact (Clopper-Pearson) 95% interval. It covers the choice of images, nothing else."""
+    bounds = stats.binomtest(round(accuracy * examples), examples).proportion_ci()
+    return float(bounds.low), float(bounds.high)
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    """One row of a report.
+
+    Attributes:
+        accuracy: In a cascade, what is left after this attack and those before it. In the `paper`
+            suite, under this attack alone.
+        examples: How many images `accuracy` is about.
+        added: Images that it broke and that no earlier attack in its norm had.
+        settings: Of each attack that the row stands for.
+    """
+
+    norm: str
+    name: str
+    access: str
+    accuracy: float
+    examples: int
+    added: int
+    settings: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """Accuracies are fractions. An image counts only if it is right when clean and under attack.
+
+    Attributes:
+        is_correct: For each image, whether it is classified correctly when clean.
+        survives: For each norm and image, whether it also survived every attack in that norm.
+        adversarial: For each norm, the images as attacked: the checked adversarial example where
+            there is one, else the clean image.
+        predictions: The classes that the model gave the images: under "clean" and each norm.
+        routing: For "clean" and each norm's adversarial examples, each gate's mean branch weights.
+        warnings: Reasons to doubt the figures.
+        notes: What else a reader should know.
+    """
+
+    suite: str
+    suite_version: int
+    radii: dict[str, float]
+    seed: int
+    data_digest: str
+    attacks: list[AttackResult]
+    warnings: list[str]
+    notes: list[str]
+    labels: np.ndarray = field(repr=False)
+    is_correct: np.ndarray = field(repr=False)
+    survives: dict[str, np.ndarray] = field(repr=False)
+    adversarial: dict[str, np.ndarray] = field(repr=False)
+    predictions: dict[str, np.ndarray] = field(repr=False)
+    routing: dict[str, list[list[float]]] = field(repr=False)
+
+    @property
+    def examples(self) -> int:
+        return len(self.labels)
+
+    @property
+    def clean(self) -> float:
+        return float(self.is_correct.mean())
+
+    @property
+    def by_norm(self) -> dict[str, float]:
+        """Empty for the suite `none`."""
+        return {norm: float(alive.mean()) for norm, alive in self.survives.items()}
+
+    @property
+    def union(self) -> float | None:
+        """The share that survives all norms at once; None for the suite `none`."""
+        return self._union(slice(None))
+
+    def _union(self, rows: Any) -> float | None:
+        if not self.survives:
+            return None
+        return float(np.all(list(self.survives.values()), axis=0)[rows].mean())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of `report.json`."""
+
+        def bounds(accuracy: float | None, examples: int = self.examples) -> list[float] | None:
+            return None if accuracy is None else list(interval(accuracy, examples))
+
+        fewest = min((row.examples for row in self.attacks), default=self.examples)
+        fully_attacked = self._union(slice(fewest))
+        return {
+            "format": FORMAT,
+            "suite": self.suite,
+            "suite_version": self.suite_version,
+            "data_digest": self.data_digest,
+            "seed": self.seed,
+            "examples": self.examples,
+            "clean": self.clean,
+            "clean_interval": bounds(self.clean),
+            "union": self.union,
+            "union_interval": bounds(self.union),
+            "fully_attacked": {
+                "examples": fewest,
+                "union": fully_attacked,
+                "interval": bounds(fully_attacked, fewest),
+            },
+            "warnings": self.warnings,
+            "notes": self.notes,
+            "norms": {
+                norm: {
+                    "radius": radius,
+                    "accuracy": self.by_norm.get(norm),
+                    "interval": bounds(self.by_norm.get(norm)),
+                    "attacks": {row.name: row.accuracy for row in self.attacks if row.norm == norm},
+                }
+                for norm, radius in self.radii.items()
+            },
+            "attacks": [dataclasses.asdict(row) for row in self.attacks],
+            "classes": [self._of_class(int(label)) for label in np.unique(self.labels)],
+            "routing": self.routing,
+        }
+
+    def _of_class(self, label: int) -> dict[str, Any]:
+        rows = self.labels == label
+        return {
+            "label": label,
+            "examples": int(rows.sum()),
+            "clean": float(self.is_correct[rows].mean()),
+            **{norm: float(alive[rows].mean()) for norm, alive in self.survives.items()},
+            "union": self._union(rows),
+        }
+
+    def __str__(self) -> str:
+        rows = {"clean": self.clean}
+        rows |= {f"{norm} {self.radii[norm]:.4g}": share for norm, share in self.by_norm.items()}
+        if self.union is not None:
+            rows["union"] = self.union
+        lines = [f"Accuracy on {self.examples} images, suite {self.suite} (95% interval):"]
+        for name, share in rows.items():
+            low, high = interval(share, self.examples)
+            lines.append(f"  {name:<13}{share:7.1%}  ({low:.1%} to {high:.1%})")
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])

@@ -1,0 +1,1 @@
+"""`AdversarialModel` and the parts of its training and validation steps."""

@@ -1,0 +1,66 @@
+"""The work between steps: epoch boundaries, averaging, and keeping the best weights."""
+
+import warnings
+from typing import Any
+
+import keras
+
+# Clean validation accuracy this far below training accuracy is not ordinary overfitting.
+SUSPICIOUS_GAP = 0.2
+
+
+class EpochKeeper(keras.callbacks.Callback):
+    """`AdversarialModel.fit` runs this before any other callback."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_mid_epoch = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        model.clock.set_length(self.params["epochs"], self.params["steps"], model.optimizer)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        model = self.model
+        if model.average is not None:
+            model.average.show(False)
+        model.clock.enter_epoch(epoch)
+        model.memory.begin_epoch()
+        self.is_mid_epoch = True
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        # Keras validates before `on_epoch_end`, and must see the weights that the epoch ends with.
+        if self.is_mid_epoch:
+            model = self.model
+            model.clock.end_epoch()
+            model.memory.end_epoch()
+            if model.average is not None:
+                model.average.show(True)
+        self.is_mid_epoch = False
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.on_test_begin()
+        model = self.model
+        if "val_union_accuracy" in logs:
+            model.clock.note_accuracy(logs["val_clean_accuracy"], model.optimizer)
+            if model.best is not None:
+                model.best.offer(logs["val_union_accuracy"], epoch + 1)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self.model.best is not None:
+            self.model.best.restore()
+        if warning := lag_warning(logs or {}):
+            warnings.warn(warning, stacklevel=2)
+
+
+def lag_warning(logs: dict[str, float]) -> str | None:
+    names = ("clean", "l1", "l2", "linf", "adversarial")
+    training = max(logs.get(f"{name}_accuracy", 0.0) for name in names)
+    inference = logs.get("val_clean_accuracy", 1.0)
+    if inference > training - SUSPICIOUS_GAP:
+        return None
+    return (
+        f"Inference is far worse than training: {inference:.0%} on clean validation images against "
+        f"{training:.0%}. The moving statistics or the gates may lag behind the weights, or the "
+        "model may overfit. Train for more steps, or on more images."
+    )

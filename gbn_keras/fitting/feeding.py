@@ -1,0 +1,48 @@
+"""Checks the data given to `fit` and `evaluate`, and shuffles arrays anew each epoch."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from gbn_keras.errors import InputError
+
+
+class ShuffledArrays(keras.utils.PyDataset):
+    """Batches of equally long arrays. Keras's own order can repeat in every epoch."""
+
+    def __init__(
+        self, arrays: tuple[np.ndarray, ...], batch_size: int, seed: list[int] | None
+    ) -> None:
+        super().__init__()
+        self.arrays, self.batch_size = arrays, batch_size
+        self.random = None if seed is None else np.random.default_rng(seed)
+        self.order = np.arange(len(arrays[0]))
+
+    def on_epoch_begin(self) -> None:
+        if self.random is not None:
+            self.order = self.random.permutation(len(self.order))
+
+    def __len__(self) -> int:
+        return -(-len(self.order) // self.batch_size)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
+        rows = self.order[index * self.batch_size : (index + 1) * self.batch_size]
+        return tuple(array[rows] for array in self.arrays)
+
+
+def is_array(data: Any) -> bool:
+    return isinstance(data, np.ndarray | list) or keras.ops.is_tensor(data)
+
+
+def first_batch(data: Any) -> tuple[Any, Any] | None:
+    """The first images and labels of a data set; None where looking would use them up."""
+    if isinstance(data, keras.utils.PyDataset):
+        batch = data[0]
+    elif hasattr(data, "as_numpy_iterator"):
+        batch = next(data.as_numpy_iterator(), None)
+    else:
+        return None
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise InputError("The data set must yield batches of (images, labels), and at least one.")
+    return batch[0], batch[1]

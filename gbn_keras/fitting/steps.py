@@ -1,0 +1,131 @@
+"""The training step (the paper's Algorithm 2, for any method) and the validation step."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from gbn_keras import backend
+from gbn_keras.attacks import PGD
+from gbn_keras.backend import Tensor
+from gbn_keras.fitting.objective import class_numbers, example_losses
+from gbn_keras.inputs import unit_range
+from gbn_keras.layers.inspection import all_layers
+from gbn_keras.layers.routing import routing
+from gbn_keras.methods.step import Learner, Step
+
+VALIDATION_STEPS = 10
+
+
+def learn(model: Any, data: Any) -> dict[str, Tensor]:
+    """Makes the method's examples, and updates the classifier and its gates on them."""
+    step = _step(model, data, model.clock.step)
+    step.warmup = model.clock.warmup(model.method.warmup_epochs)
+    batches = model.method.examples(step)
+    images = ops.concatenate([ops.stop_gradient(batch.images) for batch in batches.values()])
+    domains = ops.concatenate([step.labels * 0 + batch.domain for batch in batches.values()])
+
+    def objective() -> tuple[Tensor, Any]:
+        with routing(domains, record_gates=model.method.normalization == "gbn") as gates:
+            together = step.learner.forward(images, training=True)
+        penalties = model.classifier.losses
+        logits = dict(zip(batches, _split(together, len(batches)), strict=True))
+        losses = model.method.loss(step, logits)
+        for gate in gates.gate_logits:
+            mistakes = ops.sparse_categorical_crossentropy(domains, gate, from_logits=True)
+            losses += sum(_split(mistakes, len(batches))) / len(batches)
+        loss = step.total_loss(losses, penalties)
+        return model.optimizer.scale_loss(loss), (loss, logits, gates.gate_logits)
+
+    model.clock.set_learning_rate(model.optimizer)
+    model.memory.before_update(step, model.optimizer)
+    weights = model.classifier.trainable_weights
+    others = [*model.classifier.non_trainable_variables, *model.optimizer.variables]
+    statistics = [(each, ops.copy(each)) for each in _unguarded_statistics(model)]
+    gradients, (loss, logits, gate_logits) = backend.weight_gradients(objective, weights, others)
+    backend.apply_gradients(model.optimizer, step.usable(gradients), weights)
+    for variable, before in statistics:
+        variable.assign(ops.where(ops.isfinite(variable), variable, before))
+    if model.average is not None:
+        model.average.update()
+    model.clock.step.assign_add(1)
+
+    hits = [
+        (name if name in model.accuracies else "adversarial", _is_right(batch, step.labels))
+        for name, batch in logits.items()
+    ]
+    hits += [("gate", _is_right(gate, domains)) for gate in gate_logits]
+    return _logs(model, data, step, loss, hits, logits.get("clean", next(iter(logits.values()))))
+
+
+def validate(model: Any, data: Any) -> dict[str, Tensor]:
+    """Scores the real model, gates and all, clean and under the same attacks every epoch."""
+    step = _step(model, data, -1)
+    logits = {"clean": step.logits(step.images)}
+    for norm in model.threat.norms:
+        logits[norm] = step.logits(step.run(PGD(norm, 0, steps=VALIDATION_STEPS, early_stop=True)))
+    clean = _is_right(logits["clean"], step.labels)
+    hits = {name: clean * _is_right(batch, step.labels) for name, batch in logits.items()}
+    hits["union"] = ops.min(ops.stack(list(hits.values())), axis=0)
+    losses = sum(step.loss(batch) for batch in logits.values()) / len(logits)
+    loss = step.total_loss(losses, model.classifier.losses)
+    return _logs(model, data, step, loss, list(hits.items()), logits["clean"])
+
+
+def _step(model: Any, data: Any, number: Any) -> Step:
+    images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
+    images = unit_range(images)
+    if not model.built:
+        with backend.eagerly():
+            model.build(tuple(images.shape))
+    seed = backend.fold_seed(model.seed % 2**31, ops.convert_to_tensor(number))
+    return Step(
+        images=images,
+        labels=class_numbers(labels),
+        threat=model.threat,
+        loss=lambda logits: example_losses(
+            model.example_loss(), labels, logits, model.has_one_output
+        ),
+        warmup=1.0,
+        memory=model.memory,
+        method=model.method,
+        learner=Learner(model.classifier, tuple(images.shape[1:]), model.gives_probabilities),
+        weights=1.0 if weights is None else ops.reshape(ops.cast(weights, "float32"), (-1,)),
+        seed=backend.fold_seed(seed, backend.replica_index()),
+    )
+
+
+def _split(together: Tensor, parts: int) -> list[Tensor]:
+    size = ops.shape(together)[0] // parts
+    return [together[part * size : (part + 1) * size] for part in range(parts)]
+
+
+def _unguarded_statistics(model: Any) -> list[keras.Variable]:
+    """Those that an empty share of a batch, or a float16 overflow, would turn to NaN for good."""
+    if backend.replica_count() == 1 and model.compute_dtype != "float16":
+        return []
+    return [
+        variable
+        for layer in all_layers(model.classifier)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for variable in (layer.moving_mean, layer.moving_variance)
+    ]
+
+
+def _is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    is_right = ops.equal(ops.cast(ops.argmax(logits, axis=-1), "int32"), labels)
+    return ops.cast(ops.logical_and(is_right, ops.isfinite(ops.sum(logits, axis=-1))), "float32")
+
+
+def _logs(
+    model: Any, data: Any, step: Step, loss: Tensor, hits: list[tuple[str, Tensor]], logits: Tensor
+) -> dict[str, Tensor]:
+    tracker = next(metric for metric in model.metrics if metric.name == "loss")
+    tracker.update_state(backend.sum_over_replicas(loss), sample_weight=step.count)
+    for name, values in hits:
+        model.accuracies[name].update_state(values)
+    _, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
+    outputs = ops.softmax(logits)[:, 1:] if model.has_one_output else logits
+    results = model.compute_metrics(step.images, labels, outputs, weights)
+    unused = {model.accuracies[name].name for name in model.accuracies.keys() - dict(hits)}
+    return {name: value for name, value in results.items() if name not in unused}

@@ -1,0 +1,166 @@
+"""A training method is its examples and its loss."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import keras
+
+from gbn_keras.attacks import APGD, PGD
+from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.backend import Tensor
+from gbn_keras.errors import InputError, require_choice, require_count
+from gbn_keras.methods.schedules import SCHEDULES
+from gbn_keras.threat import NORMS, ThreatModel
+
+if TYPE_CHECKING:
+    from gbn_keras.methods.step import Step
+
+DEFAULT_STEPS = 10
+
+
+class Examples(NamedTuple):
+    """One version of the batch to train on, and the branch of the gated layers that it takes."""
+
+    images: Tensor
+    domain: int = 0
+
+
+class Memory(keras.Layer):
+    """Variables that a method keeps between steps. Checkpoints hold them."""
+
+    def __init__(self) -> None:
+        super().__init__(dtype="float32")
+        self.built = True
+
+    def add_state(
+        self,
+        shape: tuple[int, ...] = (),
+        combine: str = "only_first_replica",
+        dtype: str = "float32",
+    ) -> keras.Variable:
+        """A variable of zeros. `combine` says how the replicas' updates become one."""
+        return self.add_weight(
+            shape=shape,
+            initializer="zeros",
+            dtype=dtype,
+            trainable=False,
+            autocast=False,
+            aggregation=combine,
+        )
+
+    def on_compile(self, optimizer: keras.Optimizer) -> None:
+        """Called once the classifier is built and the optimizer is known."""
+
+    def begin_epoch(self) -> None:
+        """Called before an epoch's first step."""
+
+    def before_update(self, step: "Step", optimizer: keras.Optimizer) -> None:
+        """Called inside the compiled step."""
+
+    def end_epoch(self) -> None:
+        """Called after an epoch's last step, before validation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC):
+    """How to train. A subclass gives `examples`, and `loss` unless it is their plain mean.
+
+    Args:
+        steps: Of each training attack: one number, or one for each norm.
+        step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`.
+        attack: `"pgd"` or `"apgd"`.
+        random_start: Whether attacks start at a random point; a fraction starts that near.
+        early_stop: Whether PGD stops moving an example once it is misclassified.
+        warmup_epochs: The radii grow from 0 over this many epochs.
+        schedule: Scales the optimizer's learning rate: `"constant"`, `"one-cycle"`, `"cosine"`,
+            `"thirds"` (a tenth after each third) or `"plateau"` (a tenth whenever clean validation
+            accuracy stalls for 5 epochs).
+        averaging: If above 0, the decay of a moving average of the weights. The average is what
+            is validated and what the classifier ends with.
+        keep_best: Whether the classifier ends as it was at its best validation union accuracy.
+    """
+
+    steps: int | Mapping[str, int] = DEFAULT_STEPS
+    step_sizes: Mapping[str, float] | None = None
+    attack: str = "pgd"
+    random_start: bool | float = True
+    early_stop: bool = False
+    warmup_epochs: float = 0.0
+    schedule: str = "constant"
+    averaging: float = 0.0
+    keep_best: bool = False
+
+    # What the classifier's normalization layers must be: "bn" (anything ungated), "gbn" or "mn".
+    normalization: ClassVar[str] = "bn"
+
+    def __post_init__(self) -> None:
+        require_choice("attack", self.attack, ("pgd", "apgd"))
+        require_choice("schedule", self.schedule, SCHEDULES)
+        for table in (self.steps, self.step_sizes):
+            for norm in table if isinstance(table, Mapping) else ():
+                require_choice("A norm", norm, NORMS)
+        if self.step_sizes is not None and not isinstance(self.step_sizes, Mapping):
+            raise InputError('`step_sizes` must name its norms, as in {"linf": 0.01}.')
+        for norm in NORMS:
+            self.training_attack(norm)
+        if self.attack == "apgd" and (self.step_sizes or self.early_stop):
+            raise InputError("APGD takes neither `step_sizes` nor `early_stop`. Leave them out.")
+        if not 0 <= self.averaging < 1:
+            raise InputError(f"`averaging` is a decay from 0 up to 1; got {self.averaging}.")
+        if not self.warmup_epochs >= 0:
+            raise InputError(f"`warmup_epochs` cannot be negative; got {self.warmup_epochs}.")
+
+    @abstractmethod
+    def examples(self, step: "Step") -> dict[str, Examples]:
+        """The batches to train on, by name. They pass through the classifier together.
+
+        Accuracy is shown for "clean" and for each norm's name; other names count as "adversarial".
+        """
+
+    def loss(self, step: "Step", logits: dict[str, Tensor]) -> Tensor:
+        """Each example's loss, from the training-mode logits of each batch."""
+        return sum(step.loss(batch) for batch in logits.values()) / len(logits)
+
+    def num_domains(self, threat: ThreatModel) -> int:
+        """The branches that the classifier's gated layers must have."""
+        return threat.num_domains if self.normalization == "gbn" else 1
+
+    def check(self, threat: ThreatModel) -> None:
+        """Raises if the method cannot train against `threat`."""
+        return
+
+    def make_memory(self, classifier: keras.Model) -> Memory:
+        return Memory()
+
+    def steps_in(self, norm: str) -> int:
+        steps = (
+            self.steps.get(norm, DEFAULT_STEPS) if isinstance(self.steps, Mapping) else self.steps
+        )
+        require_count("steps", steps)
+        return steps
+
+    def training_attack(self, norm: str) -> GradientAttack:
+        """The attack's settings. Its radius comes with each step."""
+        steps = self.steps_in(norm)
+        if self.attack == "apgd":
+            start = False if norm == "l1" and self.random_start is True else self.random_start
+            return APGD(norm, 0, steps=steps, random_start=start, shrink=False)
+        return PGD(
+            norm,
+            0,
+            steps=steps,
+            step_size=(self.step_sizes or {}).get(norm),
+            random_start=self.random_start,
+            early_stop=self.early_stop,
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return keras.saving.serialize_keras_object(values)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**keras.saving.deserialize_keras_object(config))

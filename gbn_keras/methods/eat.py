@@ -1,0 +1,48 @@
+"""Extreme norms adversarial training (Croce and Hein, 2022)."""
+
+from dataclasses import dataclass
+
+import keras
+from keras import ops
+
+from gbn_keras import backend
+from gbn_keras.attacks.losses import margin
+from gbn_keras.methods.base import Examples, Memory, Method
+from gbn_keras.methods.step import Step
+
+
+@keras.saving.register_keras_serializable("gbn_keras.methods")
+@dataclass(frozen=True, kw_only=True)
+class EAT(Method):
+    """Attacks each batch in l1 or linf, drawn in proportion to their robust error this epoch.
+
+    A threat without those two uses its first and last norm.
+    """
+
+    attack: str = "apgd"
+
+    def make_memory(self, classifier: keras.Model) -> Memory:
+        return ErrorCounts()
+
+    def examples(self, step: Step) -> dict[str, Examples]:
+        first, last = step.threat.norms[0], step.threat.norms[-1]
+        errors, seen = step.memory.errors, step.memory.seen
+        rates = ops.add(errors, 1.0) / ops.add(seen, 1.0)
+        is_first = step.uniform() * ops.sum(rates) < rates[0]
+        images = ops.cond(is_first, lambda: step.attack(first), lambda: step.attack(last))
+
+        is_wrong = ops.cast(margin(step.logits(images), step.labels) > 0, "float32")
+        drawn = ops.cast(ops.stack([is_first, ops.logical_not(is_first)]), "float32")
+        errors.assign_add(backend.sum_over_replicas(drawn * ops.sum(is_wrong)))
+        seen.assign_add(backend.sum_over_replicas(drawn * ops.sum(ops.ones_like(is_wrong))))
+        return {"extreme": Examples(images)}
+
+
+class ErrorCounts(Memory):
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors, self.seen = self.add_state((2,)), self.add_state((2,))
+
+    def begin_epoch(self) -> None:
+        for counts in (self.errors, self.seen):
+            counts.assign(ops.zeros(2))

@@ -1,0 +1,38 @@
+"""Gated Batch Normalization's training: the paper's Algorithm 2."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import keras
+
+from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.step import Step
+
+
+@keras.saving.register_keras_serializable("gbn_keras.methods")
+@dataclass(frozen=True, kw_only=True)
+class GBN(Method):
+    """Clean images train branch 0. Each norm's attack runs through its own branch and trains it.
+
+    As in the authors' program, PGD by default stops early, and starts at random only in l2.
+    """
+
+    random_start: bool | float | None = None  # type: ignore[assignment]
+    early_stop: bool | None = None  # type: ignore[assignment]
+
+    normalization = "gbn"
+
+    def training_attack(self, norm: str) -> GradientAttack:
+        return dataclasses.replace(
+            super().training_attack(norm),
+            random_start=norm == "l2" if self.random_start is None else self.random_start,
+            early_stop=self.early_stop is not False,
+        )
+
+    def examples(self, step: Step) -> dict[str, Examples]:
+        batches = {"clean": Examples(step.images, 0)}
+        for norm in step.threat.norms:
+            domain = step.threat.domain(norm)
+            batches[norm] = Examples(step.attack(norm, domain), domain)
+        return batches

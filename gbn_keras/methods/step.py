@@ -1,0 +1,133 @@
+"""What a method can use during one training step."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+from keras import ops
+
+from gbn_keras import backend
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.victim import to_logits
+from gbn_keras.backend import Tensor
+from gbn_keras.layers.routing import routing
+from gbn_keras.methods.base import Memory, Method
+from gbn_keras.threat import ThreatModel
+
+# In float16 an attack's gradient would underflow. A power of two changes nothing else.
+GRADIENT_SCALE = 64.0
+
+
+@dataclass(frozen=True)
+class Learner:
+    """The classifier in its training precision, as the network that attacks take."""
+
+    classifier: keras.Model
+    image_shape: tuple[int, ...]
+    gives_probabilities: bool
+    domain: int | None = None
+
+    def forward(self, images: Tensor, training: bool) -> Tensor:
+        outputs = self.classifier(ops.reshape(images, (-1, *self.image_shape)), training=training)
+        return to_logits(keras.tree.flatten(outputs)[0], self.gives_probabilities)
+
+    def logits(self, images: Tensor) -> Tensor:
+        with contextlib.nullcontext() if self.domain is None else routing(self.domain):
+            return self.forward(images, training=False)
+
+
+@dataclass
+class Step:
+    """One batch, and the tools to attack and score it. All of it runs inside the compiled step.
+
+    Attributes:
+        images: The clean batch, float32 in [0, 1].
+        labels: Its int32 class numbers.
+        threat: The norms to train on.
+        loss: From logits to each example's loss, as `compile` set it.
+        warmup: The share of each radius that is in force, from 0 to 1.
+        memory: What `Method.make_memory` returned.
+    """
+
+    images: Tensor
+    labels: Tensor
+    threat: ThreatModel
+    loss: Callable[[Tensor], Tensor]
+    warmup: Tensor
+    memory: Memory
+    method: Method
+    learner: Learner
+    weights: Tensor
+    seed: Tensor
+    draws: int = 0
+
+    @property
+    def count(self) -> Tensor:
+        """Examples on this replica."""
+        return ops.cast(ops.shape(self.labels)[0], "float32")
+
+    def total_loss(self, losses: Tensor, penalties: list[Tensor]) -> Tensor:
+        """This replica's share of the weighted mean loss and of the layers' penalties."""
+        whole = ops.maximum(backend.sum_over_replicas(self.count), 1.0)
+        penalty = sum(ops.sum(ops.cast(each, "float32")) for each in penalties)
+        total = ops.sum(losses * self.weights) + penalty * self.count
+        return ops.where(self.count > 0, total / whole, 0.0)
+
+    def usable(self, gradients: list[Tensor]) -> list[Tensor]:
+        """The gradients; zeros on a replica that got no example, where they can be NaN."""
+        if backend.replica_count() == 1:
+            return gradients
+        return [ops.where(self.count > 0, gradient, 0.0) for gradient in gradients]
+
+    def fresh_seed(self) -> Tensor:
+        self.draws += 1
+        return backend.fold_seed(self.seed, self.draws)
+
+    def uniform(self, shape: tuple[Tensor, ...] = ()) -> Tensor:
+        """Random numbers in [0, 1), fixed by the run's seed, the step and the replica."""
+        return backend.uniform(shape, self.fresh_seed())
+
+    def logits(self, images: Tensor, domain: int | None = None) -> Tensor:
+        """Inference-mode logits, through one branch or by default through the gates."""
+        return dataclasses.replace(self.learner, domain=domain).logits(images)
+
+    def problem(self, norm: str) -> Problem:
+        flat = ops.reshape(self.images, (-1, self.pixels))
+        radius = ops.ones_like(flat[:, :1]) * (self.warmup * self.threat.radii[norm])
+        return Problem(flat, self.labels, radius, self.labels * 0, self.labels * 0)
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.learner.image_shape)
+
+    def as_images(self, points: Tensor) -> Tensor:
+        return ops.stop_gradient(ops.reshape(points, (-1, *self.learner.image_shape)))
+
+    def attack(
+        self,
+        norm: str,
+        domain: int | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """The batch under the method's training attack, with the model in inference mode.
+
+        Args:
+            norm: One of the threat's.
+            domain: The branch to attack through. By default the gates choose.
+            loss: From logits and labels to each example's loss. By default cross-entropy.
+        """
+        attack = self.method.training_attack(norm)
+        return self.run(dataclasses.replace(attack, loss=loss or attack.loss), domain)
+
+    def run(self, attack: GradientAttack, domain: int | None = None) -> Tensor:
+        scaled = dataclasses.replace(
+            attack, loss=lambda logits, labels: GRADIENT_SCALE * attack.loss(logits, labels)
+        )
+        network = dataclasses.replace(self.learner, domain=domain)
+        return self.as_images(
+            scaled.maximize(network, self.problem(attack.norm), self.fresh_seed())
+        )

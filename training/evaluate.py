@@ -1,0 +1,173 @@
+"""Attacks a classifier, and writes report.json and report.html. Repeat it to go on after a kill."""
+
+import argparse
+import contextlib
+import hashlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from export.commands import Parser, UsageError, run_command
+from export.loading import (
+    LoadedModel,
+    add_model_arguments,
+    import_modules,
+    load_model,
+    locate_model,
+)
+from training import folders
+from training.arguments import add_evaluation_flags
+from training.cluster import Cluster
+from training.formats import write_text
+from training.recipes import Recipe, overridden, read_recipe
+from training.recipes.schema import NORMS
+
+SETTINGS = "settings.json"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser("gbn-evaluate", __doc__)
+    add_model_arguments(parser)
+    add_evaluation_flags(parser)
+    parser.epilog = "Defaults: the model's own radii, the standard suite, 1000 examples, seed 0."
+    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="for the report")
+    parser.add_argument(
+        "--twin",
+        type=Path,
+        metavar="KERAS_MODEL",
+        help="the .keras file or run that MODEL was exported from; it brings the attacks that "
+        "need gradients or gates, and MODEL judges their examples",
+    )
+    parser.add_argument("--save-examples", action="store_true", help="write adversarial.npz too")
+    parser.add_argument(
+        "--batch-size", type=int, default=128, metavar="N", help="lower it if memory runs out"
+    )
+    parser.add_argument("--resume", action="store_true", help="accepted; it always resumes")
+    return run_command(parser, _run, argv)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    for path in filter(None, (arguments.model, arguments.twin)):
+        locate_model(path)
+    config = arguments.model / "config.toml"
+    run = read_recipe(config) if config.is_file() else None
+    if arguments.data is None and run is None:
+        raise UsageError("Say which images to attack: add --data.")
+    names = ("data", *NORMS, "suite", "examples", "image_size", "seed", "batch_size")
+    defaults = Recipe(suite="standard", examples=1000)
+    if run is not None:
+        defaults = overridden(defaults, {"data": run.data, **run.radii})
+    settings = overridden(defaults, {name: getattr(arguments, name) for name in names})
+    has_radii = run is not None or any(getattr(arguments, norm) for norm in NORMS)
+
+    cluster, folder = Cluster(), arguments.out
+    with contextlib.ExitStack() as stack:
+        if cluster.is_chief:
+            if folders.contents(folder) and not (folder / SETTINGS).is_file():
+                raise UsageError(f"{folder} is not empty. Choose another --out.")
+            stack.enter_context(folders.locked(folder))
+        import_modules(arguments.imports)
+        with cluster.reporting_lost_peers():
+            _evaluate(arguments, settings, has_radii, cluster)
+
+
+def _evaluate(
+    arguments: argparse.Namespace, settings: Recipe, has_radii: bool, cluster: Cluster
+) -> None:
+    import gbn_keras as gbn
+    from gbn_keras.evaluation.evaluate import data_digest
+    from gbn_keras.evaluation.suites import SUITES
+    from gbn_keras.inputs import checked_labels
+    from training.model_data import data_for
+    from training.reporting.assessment import Assessment
+    from training.runs.assembly import keras_model
+
+    with cluster.strategy.scope():
+        model = load_model(arguments.model)
+        twin = keras_model(arguments.twin) if arguments.twin else None
+    radii = settings.radii if has_radii else model.metadata.threat
+    if not radii:
+        raise UsageError(
+            f"{model.path} stores no radii. Add --l1, --l2 or --linf, such as --linf 8/255."
+        )
+    data = data_for(settings.data, settings.image_size, model, need_train=False)
+    test = data.test.take(slice(settings.examples))
+    images = test.images(slice(None))
+    checked_labels(test.labels, len(images), max(model.predict(images[:1]).size, 2))
+
+    folder = arguments.out
+    identity = {
+        "model": _file_digest(model.path),
+        "twin": twin and _file_digest(twin.path),
+        "data": data_digest(images, test.labels),
+        "radii": radii,
+        "suite": [settings.suite, SUITES[settings.suite].version],
+        "seed": settings.seed,
+        "batch_size": settings.batch_size,
+        "save_examples": arguments.save_examples,
+    }
+    is_finished = cluster.is_chief and _claim(folder, identity)
+    if cluster.from_chief(bytes(is_finished)):
+        cluster.say(f"This evaluation is finished: see {folder / 'report.html'}")
+        return
+    cluster.say(f"Device: {cluster.describe()}. Precision: float32.")
+    Assessment(
+        folder=folder,
+        cluster=cluster,
+        threat=gbn.ThreatModel(**radii),
+        suite=settings.suite,
+        seed=settings.seed,
+        data=settings.data,
+        class_names=data.class_names,
+        model_path=model.path,
+        twin_path=twin.path if twin else None,
+        batch_size=settings.batch_size,
+        saves_examples=arguments.save_examples,
+        imports=arguments.imports,
+    ).run(
+        gbn.BlackBox(model.predict) if model.kind == "onnx" else model.function,
+        images,
+        test.labels,
+        twin=twin.function if twin else None,
+        warnings=[] if twin else _hidden_gates(model),
+    )
+    if cluster.is_chief:
+        print(folders.listing(folder))
+
+
+def _hidden_gates(model: LoadedModel) -> list[str]:
+    if model.kind == "keras" or not model.metadata.gating:
+        return []
+    return [
+        "The model has gates, and in an export they are out of reach, so no gate-aware attack ran "
+        "and the figures are too high. Add --twin with its Keras model."
+    ]
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _claim(folder: Path, identity: dict[str, Any]) -> bool:
+    """Marks the folder as this evaluation's, and says whether that is finished."""
+    if (folder / SETTINGS).is_file():
+        stored = json.loads((folder / SETTINGS).read_bytes())
+        if changed := [key for key, value in identity.items() if stored.get(key) != value]:
+            raise UsageError(
+                f"{folder} holds an evaluation that differs in {', '.join(changed)}. "
+                "Choose another --out."
+            )
+        folders.remove_drafts(folder)
+    else:
+        write_text(folder / SETTINGS, json.dumps(identity, indent=2))
+    return (folder / "report.json").is_file()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+"""The keys of a recipe. Their defaults are part of the format: they never change."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+FORMAT = 1
+NORMS = ("l1", "l2", "linf")
+SUITES = ("none", "pgd", "quick", "standard", "paper")
+PRECISIONS = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
+
+Norm = Literal["l1", "l2", "linf"]
+
+
+def parse_radius(value: Any) -> float:
+    """A positive number, or a fraction such as "8/255"."""
+    try:
+        numerator, _, denominator = str(value).partition("/")
+        radius = float(numerator) / float(denominator or 1)
+    except (ValueError, ZeroDivisionError):
+        radius = math.nan
+    if not 0 < radius < math.inf:
+        raise ValueError(
+            f"must be a positive number on the [0, 1] pixel scale, such as 0.3 or 8/255; got {value}"
+        )
+    return radius
+
+
+def parse_linf_radius(value: Any) -> float:
+    radius = parse_radius(value)
+    if radius > 1:
+        raise ValueError(
+            f"of {radius:g} covers every image, as pixels are in [0, 1]; did you mean {radius:g}/255"
+        )
+    return radius
+
+
+def parse_size(value: Any) -> Any:
+    """`"HxW"`, or one number for a square."""
+    sides = value if isinstance(value, list) else str(value).lower().split("x")
+    if len(sides) > 2 or not all(str(side).strip().isdecimal() and int(side) for side in sides):
+        raise ValueError(f"must be HEIGHTxWIDTH, such as 32x32; got {value}")
+    return [int(sides[0]), int(sides[-1])]
+
+
+Radius = Annotated[float, BeforeValidator(parse_radius)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Recipe(BaseModel):
+    """Everything that decides a run. `docs/training.md` describes each key."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    format: Count = FORMAT
+    version: Count = 1
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+    data: str = "mnist-sample"
+    train_examples: Count | None = None
+    validation_examples: Count = 500
+    image_size: Annotated[list[int], BeforeValidator(parse_size)] | None = None
+    crop: Annotated[int, Field(ge=0)] = 0
+    flip: bool = False
+
+    model: str = "lenet"
+    gates: Literal["pooled", "paper", "conv", "fc", "shared"] = "pooled"
+    gating: Literal["soft", "hard"] = "soft"
+    gated_layers: list[int] | None = None
+    synchronized: bool = False
+
+    l1: Radius | None = None
+    l2: Radius | None = None
+    linf: Annotated[float, BeforeValidator(parse_linf_radius)] | None = None
+    train_norms: Annotated[list[Norm], Field(min_length=1)] | None = None
+
+    method: str = "gbn"
+    attack: Literal["pgd", "apgd"] | None = None
+    steps: Count | dict[Norm, Count] = 10
+    step_sizes: dict[Norm, Radius] | None = None
+    random_start: bool | Annotated[float, Field(ge=0, le=1)] | None = None
+    early_stop: bool | None = None
+    warmup_epochs: Annotated[float, Field(ge=0)] = 0.0
+    schedule: Literal["constant", "one-cycle", "cosine", "thirds", "plateau"] = "constant"
+    averaging: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    keep_best: bool = False
+    method_options: dict[str, bool | int | float | str] = {}
+
+    epochs: Count = 3
+    batch_size: Count = 64
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Annotated[float, Field(gt=0)] = 0.001
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.8
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    precision: Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"] = "auto"
+    checkpoint_minutes: Annotated[float, Field(ge=0)] = 3.0
+
+    suite: Literal["none", "pgd", "quick", "standard", "paper"] = "quick"
+    examples: Count = 200
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_threat(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return keys if keys.keys() & NORMS else {"l1": 10, "l2": 2, "linf": 0.3, **keys}
+
+    @model_validator(mode="after")
+    def _trains_on_its_own_norms(self) -> Self:
+        if missing := set(self.train_norms or ()) - self.radii.keys():
+            raise ValueError(
+                f"train_norms names {', '.join(sorted(missing))}, which has no radius; give it one"
+            )
+        return self
+
+    @property
+    def radii(self) -> dict[str, float]:
+        return {norm: getattr(self, norm) for norm in NORMS if getattr(self, norm) is not None}
+
+    @property
+    def training_radii(self) -> dict[str, float]:
+        chosen = self.train_norms or NORMS
+        return {norm: radius for norm, radius in self.radii.items() if norm in chosen}

@@ -1,0 +1,1 @@
+"""Evaluations on disk: their journal, their reports, and comparisons between them."""

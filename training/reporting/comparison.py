@@ -1,0 +1,140 @@
+"""Reads finished runs, and groups those that differ only in their seed."""
+
+import csv
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scipy import stats
+
+from export.commands import UsageError
+from training.formats import require_known_format
+from training.recipes import read_recipe
+
+REPORT_FORMAT = 1
+_NOT_PART_OF_A_METHOD = {"seed", "checkpoint_minutes"}
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    terms: dict[str, Any]  # must be equal for figures to compare
+    examples: int
+    accuracies: dict[str, float]  # clean, each norm, union
+    weights: int | None
+    warnings: int
+    recipe: dict[str, Any] | None  # None for a folder that holds only an evaluation
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Figure:
+    mean: float
+    deviation: float | None  # over seeds
+    low: float  # the 95% interval for the choice of images
+    high: float
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    runs: int
+    figures: dict[str, Figure]
+    weights: int | None
+    seconds: float | None
+    has_warnings: bool
+
+
+def read_run(folder: Path) -> Run:
+    path, config, history = (
+        folder / name for name in ("report.json", "config.toml", "history.csv")
+    )
+    if not path.is_file():
+        raise UsageError(f"{folder} has no report.json. Give the folder of a finished run.")
+    recipe = (
+        read_recipe(config).model_dump(exclude=_NOT_PART_OF_A_METHOD) if config.is_file() else None
+    )
+    try:
+        report = json.loads(path.read_bytes())
+        require_known_format(path, report["format"], REPORT_FORMAT)
+        norms = report["norms"]
+        shares = {norm: result["accuracy"] for norm, result in norms.items()}
+        shares = {"clean": report["clean"], **shares, "union": report["union"]}
+        terms = {key: report[key] for key in ("data_digest", "suite", "suite_version")}
+        terms["radii"] = {norm: result["radius"] for norm, result in norms.items()}
+        epochs = (
+            csv.DictReader(history.read_text("utf-8-sig").splitlines())
+            if history.is_file()
+            else None
+        )
+        return Run(
+            folder,
+            terms,
+            report["examples"],
+            {name: float(share) for name, share in shares.items() if share is not None},
+            report.get("weights"),
+            len(report["warnings"]),
+            recipe,
+            sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
+        )
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"report.json or history.csv in {folder} is damaged ({error!r}). Restore it."
+        ) from error
+
+
+def ranked_rows(runs: list[Run]) -> list[Row]:
+    """Best union first."""
+    first = runs[0]
+    for run in runs:
+        differences = [
+            f"{key} ({first.terms[key]!s:.60} against {value!s:.60})"
+            for key, value in run.terms.items()
+            if value != first.terms[key]
+        ]
+        if differences:
+            raise UsageError(
+                f"Cannot rank {first.folder} with {run.folder}: they differ in "
+                f"{', '.join(differences)}. Evaluate them on the same images, radii and suite."
+            )
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        key = json.dumps(run.recipe, sort_keys=True) if run.recipe else str(run.folder)
+        groups.setdefault(key, []).append(run)
+    leaders = [group[0] for group in groups.values()]
+    rows = [_row(_name(group[0], leaders), group) for group in groups.values()]
+    return sorted(rows, key=lambda row: -row.figures.get("union", row.figures["clean"]).mean)
+
+
+def _name(run: Run, leaders: list[Run]) -> str:
+    """The method, and each setting that is not the same for all."""
+    if run.recipe is None:
+        return str(run.folder)
+    recipes = [leader.recipe for leader in leaders if leader.recipe]
+    details = [
+        "+".join(value) if key == "train_norms" else f"{key}={value}"
+        for key, value in run.recipe.items()
+        if key != "method"
+        and value not in (None, {})
+        and any(each[key] != value for each in recipes)
+    ]
+    return " ".join([run.recipe["method"], *details])
+
+
+def _row(name: str, runs: list[Run]) -> Row:
+    figures = {}
+    for column in runs[0].accuracies:
+        shares = [run.accuracies[column] for run in runs]
+        mean, examples = statistics.fmean(shares), runs[0].examples
+        bounds = stats.binomtest(round(mean * examples), examples).proportion_ci()
+        deviation = statistics.stdev(shares) if len(runs) > 1 else None
+        figures[column] = Figure(mean, deviation, bounds.low, bounds.high)
+    times = [run.seconds for run in runs if run.seconds is not None]
+    seconds = statistics.fmean(times) if times else None
+    return Row(
+        name, len(runs), figures, runs[0].weights, seconds, any(run.warnings for run in runs)
+    )

@@ -1,0 +1,61 @@
+"""`report.html`: one file, with its pictures inside."""
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from gbn_keras import Report
+from gbn_keras.attacks.check import distances
+
+PICTURES_PER_NORM = 6
+LONGEST_SIDE = 224
+
+
+def render_page(summary: dict[str, Any], report: Report, images: np.ndarray) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("training.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = "{:.1%}".format
+    names = summary["class_names"]
+    return environment.get_template("report.html").render(
+        report=summary,
+        attacked=list(report.survives),
+        pictures={norm: _broken_examples(report, images, norm) for norm in report.survives},
+        class_name=lambda label: names[label] if 0 <= label < len(names) else f"class {label}",
+    )
+
+
+def _broken_examples(report: Report, images: np.ndarray, norm: str) -> list[dict[str, Any]]:
+    examples = []
+    for row in np.flatnonzero(report.is_correct & ~report.survives[norm])[:PICTURES_PER_NORM]:
+        clean, attacked = images[row], report.adversarial[norm][row]
+        change = attacked - clean
+        examples.append(
+            {
+                "index": row,
+                "label": report.labels[row],
+                "prediction": report.predictions[norm][row],
+                "distance": distances(norm, attacked[None], clean[None])[0],
+                "clean": _data_uri(clean),
+                "change": _data_uri(0.5 + change / (2 * max(np.abs(change).max(), 1e-12))),
+                "attacked": _data_uri(attacked),
+            }
+        )
+    return examples
+
+
+def _data_uri(image: np.ndarray) -> str:
+    pixels = (image * 255).round().astype("uint8")
+    picture = Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    stream = io.BytesIO()
+    picture.save(stream, "png")
+    return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"

@@ -1,0 +1,89 @@
+"""A comparison as terminal text, Markdown, CSV and a chart."""
+
+import csv
+import io
+import re
+
+from matplotlib.figure import Figure as Canvas
+from tabulate import tabulate
+
+from training.reporting.comparison import Figure, Row, Run
+
+# Safe for colour-blind readers, and the same as in report.html.
+COLOURS = {
+    "clean": "#999999",
+    "l1": "#0072b2",
+    "l2": "#009e73",
+    "linf": "#d55e00",
+    "union": "#cc79a7",
+}
+
+
+def caption(run: Run) -> str:
+    radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in run.terms["radii"].items())
+    return (
+        f"Accuracy (%) on {run.examples} images; {radii}; suite {run.terms['suite']}, version "
+        f"{run.terms['suite_version']}."
+    )
+
+
+def _cell(figure: Figure) -> str:
+    spread = "" if figure.deviation is None else f" ± {100 * figure.deviation:.1f}"
+    return f"{100 * figure.mean:.1f}{spread} [{100 * figure.low:.1f}, {100 * figure.high:.1f}]"
+
+
+def as_text(rows: list[Row], title: str, markdown: bool = False) -> str:
+    cells = [
+        [
+            re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", row.name) if markdown else row.name,
+            row.runs,
+            *map(_cell, row.figures.values()),
+            "" if row.weights is None else f"{row.weights:,}",
+            "" if row.seconds is None else f"{row.seconds / 60:.1f} min",
+            "yes" if row.has_warnings else "",
+        ]
+        for row in rows
+    ]
+    headers = ["Method", "Runs", *rows[0].figures, "Weights", "Training", "Warnings"]
+    table = tabulate(cells, headers, "github" if markdown else "simple", disable_numparse=True)
+    legend = "Brackets: 95% interval for the choice of images. ±: standard deviation over seeds."
+    return f"{title}\n\n{table}\n\n{legend}\n"
+
+
+def as_csv(rows: list[Row]) -> str:
+    """Accuracies are fractions."""
+    stream = io.StringIO()
+    writer = csv.writer(stream, lineterminator="\n")
+    columns = [
+        f"{name}{part}" for name in rows[0].figures for part in ("", "_std", "_low", "_high")
+    ]
+    writer.writerow(["method", "runs", *columns, "weights", "training_seconds", "has_warnings"])
+    for row in rows:
+        # A spreadsheet would run a name that starts like a formula.
+        name = f"'{row.name}" if row.name.lstrip().startswith(("=", "+", "-", "@")) else row.name
+        numbers = [
+            value if value is None else round(value, 6)
+            for figure in row.figures.values()
+            for value in (figure.mean, figure.deviation, figure.low, figure.high)
+        ]
+        writer.writerow([name, row.runs, *numbers, row.weights, row.seconds, row.has_warnings])
+    return stream.getvalue()
+
+
+def as_png(rows: list[Row], title: str) -> bytes:
+    columns = list(rows[0].figures)
+    canvas = Canvas(figsize=(3 + 1.8 * len(columns), 1.4 + 0.33 * len(rows)), layout="constrained")
+    panels = canvas.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    for panel, column in zip(panels, columns, strict=True):
+        figures = [row.figures[column] for row in rows]
+        panel.barh(range(len(rows)), [100 * each.mean for each in figures], color=COLOURS[column])
+        lows, highs = ([100 * getattr(each, end) for each in figures] for end in ("low", "high"))
+        panel.hlines(range(len(rows)), lows, highs, color="black", linewidth=1.2)
+        panel.set(title=column, xlim=(0, 100), xlabel="Accuracy (%)")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
+    panels[0].invert_yaxis()
+    canvas.suptitle(f"{title}\nLines: 95% intervals.", fontsize="medium")
+    stream = io.BytesIO()
+    canvas.savefig(stream, format="png", dpi=130)
+    return stream.getvalue()
