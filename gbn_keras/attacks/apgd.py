@@ -12,7 +12,7 @@ from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.attacks.iterative import likeliest_rivals
-from gbn_keras.attacks.victim import Victim, ascent
+from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
 from gbn_keras.threat import L1, Norm
 from gbn_keras.threat.solvers import row_sum
@@ -125,9 +125,7 @@ class APGD(GradientAttack):
         index: Tensor,
         seed: Tensor,
     ) -> tuple[MomentumState | SparseState, Trial]:
-        gradient, loss, logits = ascent(
-            lambda at: self.objective(network, problem, at), state.point
-        )
+        gradient, loss, logits = network.climb(self, problem, state.point)
         row = ops.take(ops.convert_to_tensor(self._schedule()), index, axis=0)
         update = _sparse_update if self.norm == "l1" else _momentum_update
         moved = update(self.geometry, problem, state, gradient, loss[:, None], row)

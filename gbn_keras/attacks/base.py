@@ -23,9 +23,15 @@ _COUNTS = ("steps", "restarts", "batch_size", "queries", "samples", "targets", "
 class Network(Protocol):
     """The part of a victim that an attack's compiled steps use."""
 
-    image_shape: tuple[int, ...]
+    @property
+    def image_shape(self) -> tuple[int, ...]: ...
 
     def logits(self, images: Tensor) -> Tensor: ...
+
+    def climb(
+        self, attack: Any, problem: "Problem", point: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradient of the attack's `objective`, its value, and the logits."""
 
 
 class Problem(NamedTuple):
@@ -34,6 +40,7 @@ class Problem(NamedTuple):
     radius: Tensor  # (batch, 1)
     aim: Tensor  # (batch,): this run's target class or branch, for attacks that have one
     restart: Tensor  # (batch,): how many restarts came before
+    logit_scale: Tensor  # (batch, 1): the standard deviation of the clean logits
 
 
 class Trial(NamedTuple):

@@ -15,6 +15,9 @@ from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.routing import routing
 
+USUAL_LOGIT_SCALE = 4.0
+WIDEST_GATE_SPREAD = 20.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class _ForEachBranch(APGD):
@@ -63,7 +66,8 @@ class Steering(_ForEachBranch):
     """Drives all gates to one branch while it raises that branch's loss, for each branch.
 
     Args:
-        gate_weight: Of the gates' log probability, against the branch's loss.
+        gate_weight: Of the gates' log probability, against the loss.
+        forced: Whether the loss is the branch's own, or that of the mixture that the gates make.
     """
 
     gate_weight: float = 1.0
@@ -72,10 +76,10 @@ class Steering(_ForEachBranch):
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
         with routing(problem.aim if self.forced else None, record_gates=True) as seen:
             logits = network.logits(point)
+        # Otherwise a model could drown the gates' term by scaling its logits up.
+        loss = self.loss(logits * (USUAL_LOGIT_SCALE / problem.logit_scale), problem.labels)
         pull = self.gate_weight * _agreement(seen.gate_logits, problem.aim)
-        return self.loss(logits, problem.labels) + pull, _real_logits(
-            network, point
-        ) if self.forced else logits
+        return loss + pull, _real_logits(network, point) if self.forced else logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +87,8 @@ class SoftGates(APGD):
     """Takes its gradient through softened gates, so that hard and saturated ones pass it on.
 
     Args:
-        temperatures: One run for each; it divides the gates' logits.
+        temperatures: One run for each; it divides the gates' logits, after those that lie
+            more than 20 apart have been brought within 20.
     """
 
     temperatures: tuple[float, ...] = (1.0, 4.0)
@@ -96,6 +101,11 @@ class SoftGates(APGD):
 
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
         temperature = ops.take(ops.convert_to_tensor(self.temperatures, "float32"), problem.aim)
-        with routing(temperature=temperature[:, None]):
+
+        def softening(gate: Tensor) -> Tensor:
+            spread = ops.stop_gradient(ops.max(gate, axis=-1) - ops.min(gate, axis=-1))
+            return (temperature * ops.maximum(spread / WIDEST_GATE_SPREAD, 1.0))[:, None]
+
+        with routing(temperature=softening):
             logits = network.logits(point)
         return self.loss(logits, problem.labels), _real_logits(network, point)

@@ -160,6 +160,7 @@ class _Search:
             np.full((len(rows), 1), attack.radius, "float32"),
             aim[rows].astype("int32"),
             np.full(len(rows), restart, "int32"),
+            self.logits[rows].std(axis=1, keepdims=True) + np.float32(1e-30),
         )
         best = Best(*(values[rows] for values in self.best))
         state = self.start(problem, seed)

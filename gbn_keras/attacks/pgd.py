@@ -8,7 +8,6 @@ from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.victim import ascent
 from gbn_keras.backend import Tensor
 from gbn_keras.threat import Norm
 
@@ -45,7 +44,7 @@ class PGD(GradientAttack):
     def step(
         self, network: Network, problem: Problem, state: Tensor, index: Tensor, seed: Tensor
     ) -> tuple[Tensor, Trial]:
-        gradient, _, logits = ascent(lambda at: self.objective(network, problem, at), state)
+        gradient, _, logits = network.climb(self, problem, state)
         if self.step_size is None:
             point = ops.cond(
                 index < self.steps,
@@ -73,7 +72,7 @@ class PGD(GradientAttack):
     def maximize(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
         def step(loop: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             index, point = loop
-            gradient, _, logits = ascent(lambda at: self.objective(network, problem, at), point)
+            gradient, _, logits = network.climb(self, problem, point)
             moved = self.moved(problem, point, gradient, backend.fold_seed(seed, index))
             if self.early_stop:
                 moved = ops.where(losses.margin(logits, problem.labels)[:, None] > 0, point, moved)

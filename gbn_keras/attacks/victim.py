@@ -13,6 +13,7 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
+from gbn_keras.layers.fast_paths import fast_inference
 from gbn_keras.layers.inspection import computing_in, gated_layers
 from gbn_keras.threat.solvers import without_nan
 
@@ -105,7 +106,12 @@ class Victim:
         return "softmax" if sum_to_one and not is_binary else "sigmoid", max(outputs.shape[1], 2)
 
     def logits(self, images: Tensor) -> Tensor:
-        return to_logits(self._outputs(images), self.output_kind != "logits")
+        classifier = self._classifier()
+        with fast_inference(classifier) if self._is_layer else contextlib.nullcontext():
+            return to_logits(self._outputs(images), self.output_kind != "logits")
+
+    def climb(self, attack: Any, problem: Any, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return ascent(lambda at: attack.objective(self, problem, at), point)
 
     def predict_logits(self, images: np.ndarray) -> np.ndarray:
         return in_batches(self.compiled("logits", self.logits), images)

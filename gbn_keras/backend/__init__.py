@@ -17,6 +17,7 @@ else:
     )
 
 Trainer = _chosen.Trainer
+add_bias = _chosen.add_bias
 apply_gradients = _chosen.apply_gradients
 before_activation = _chosen.before_activation
 call_host = _chosen.call_host
@@ -31,5 +32,6 @@ replica_count = _chosen.replica_count
 replica_index = _chosen.replica_index
 sum_over_replicas = _chosen.sum_over_replicas
 uniform = _chosen.uniform
+uses_cpu_kernels = _chosen.uses_cpu_kernels
 weight_gradients = _chosen.weight_gradients
 while_loop = _chosen.while_loop

@@ -93,6 +93,14 @@ def call_host(function: Function, inputs: jax.Array, width: int) -> jax.Array:
     return jax.pure_callback(function, shape, inputs)
 
 
+def uses_cpu_kernels() -> bool:
+    return False
+
+
+def add_bias(features: jax.Array, bias: jax.Array) -> jax.Array:
+    return features + bias
+
+
 def is_tracing(values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in jax.tree.leaves(values))
 

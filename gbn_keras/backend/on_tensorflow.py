@@ -128,6 +128,16 @@ def call_host(function: Function, inputs: tf.Tensor, width: int) -> tf.Tensor:
     return tf.ensure_shape(tf.stop_gradient(outputs), [inputs.shape[0], width])
 
 
+def uses_cpu_kernels() -> bool:
+    """Whether a graph is being traced that will run on a CPU, one kernel at a time."""
+    return not tf.executing_eagerly() and not tf.config.get_visible_devices("GPU")
+
+
+def add_bias(features: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    """In the form that is merged into the convolution before it."""
+    return tf.nn.bias_add(features, bias)
+
+
 def is_tracing(values: Any) -> bool:
     return not tf.executing_eagerly()
 

@@ -63,7 +63,7 @@ def _papers_pgd(norm: str, radius: float, victim: Victim, restarts: int) -> Stag
     return _stage("pgd", from_noise, from_image)
 
 
-def _autoattack(norm: str, radius: float) -> list[Stage]:
+def autoattack(norm: str, radius: float) -> list[Stage]:
     is_l1 = norm == "l1"
     return [
         _stage("apgd-ce", attacks.APGD(norm, radius, restarts=5 if is_l1 else 1)),
@@ -94,12 +94,13 @@ def _quick(norm: str, radius: float, victim: Victim) -> list[Stage]:
 
 
 def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
-    first, *rest = _autoattack(norm, radius)
+    first, *rest = autoattack(norm, radius)
     rest += [
         _stage("soft-gates", attacks.SoftGates(norm, radius)),
         _stage("gate-fooling", attacks.GateFooling(norm, radius, steps=30)),
         _stage("forced-branch", attacks.ForcedBranch(norm, radius, steps=30)),
-        _stage("steering", attacks.Steering(norm, radius)),
+        _stage("steering", attacks.Steering(norm, radius, restarts=2 if norm == "l1" else 1)),
+        _stage("steering-mixture", attacks.Steering(norm, radius, forced=False, gate_weight=4.0)),
     ]
     rest.sort(key=lambda stage: sum(attack.cost(victim) for attack in stage.attacks))
     return [first, _one_step(norm, radius), *rest]
@@ -122,7 +123,7 @@ def _paper(norm: str, radius: float, victim: Victim) -> list[Stage]:
             _stage("cw", attacks.CarliniWagner(norm, radius, restarts=5), most_examples=50),
             _stage("spsa", attacks.SPSA(norm, radius, restarts=5), most_examples=10),
             _stage("nattack", attacks.NAttack(norm, radius, restarts=5), most_examples=20),
-            _stage("autoattack", *(stage.attacks[0] for stage in _autoattack(norm, radius))),
+            _stage("autoattack", *(stage.attacks[0] for stage in autoattack(norm, radius))),
         ]
     return [
         *stages,

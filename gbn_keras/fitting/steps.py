@@ -12,7 +12,8 @@ from gbn_keras.fitting.objective import class_numbers, example_losses
 from gbn_keras.inputs import unit_range
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import routing
-from gbn_keras.methods.step import Learner, Step
+from gbn_keras.methods.learner import Learner
+from gbn_keras.methods.step import Step
 
 VALIDATION_STEPS = 10
 

@@ -177,7 +177,10 @@ class GatedBatchNormalization(keras.Layer):
                 )
             return self._one_hot(ops.reshape(ops.cast(orders.domains, "int32"), (-1,)))
         if orders.temperature is not None:
-            return ops.softmax(logits / orders.temperature)
+            temperature = orders.temperature
+            return _softmax(
+                logits / (temperature(logits) if callable(temperature) else temperature)
+            )
         if self.gating == "hard":
             return self._one_hot(_likeliest(logits))
         return ops.cast(probabilities, "float32") if self.gate is None else _softmax(logits)

@@ -54,7 +54,8 @@ def routing(
         domains: One branch for the batch, or one for each example. With `training=True` each
             branch takes its batch statistics from its own examples.
         mixture: Fixed branch weights in place of the gates, `(domains,)` or `(batch, domains)`.
-        temperature: Divides the gates' logits, and makes hard gates soft.
+        temperature: Divides the gates' logits, and makes hard gates soft. It may be a function of
+            each gate's logits.
         record_gates: Runs the gates even when `domains` or `mixture` overrides them.
 
     Yields:

@@ -7,12 +7,11 @@ import keras
 
 from gbn_keras import attacks, backend
 from gbn_keras.attacks.losses import log_odds
-from gbn_keras.attacks.victim import ascent
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.max import highest_scoring
-from gbn_keras.methods.step import GRADIENT_SCALE, Step
+from gbn_keras.methods.step import Step
 
 
 @keras.saving.register_keras_serializable("gbn_keras.methods")
@@ -36,11 +35,11 @@ class MSD(Method):
         movers = {norm: cast(attacks.PGD, self.training_attack(norm)) for norm in norms}
 
         def loss_at(point: Tensor) -> Tensor:
-            return GRADIENT_SCALE * log_odds(step.logits(point), step.labels)
+            return log_odds(step.logits(point), step.labels)
 
         def advance(loop: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             index, point = loop
-            gradient, _, _ = ascent(lambda at: (loss_at(at), ()), point)
+            gradient, _, _ = step.learner.climb(movers[norms[0]], problems[norms[0]], point)
             candidates = [
                 movers[norm].moved(problems[norm], point, gradient, backend.fold_seed(seed, index))
                 for norm in norms

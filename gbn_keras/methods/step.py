@@ -1,43 +1,19 @@
 """What a method can use during one training step."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import keras
 from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.victim import to_logits
 from gbn_keras.backend import Tensor
-from gbn_keras.layers.routing import routing
 from gbn_keras.methods.base import Memory, Method
+from gbn_keras.methods.learner import Learner
 from gbn_keras.threat import ThreatModel
-
-# In float16 an attack's gradient would underflow. A power of two changes nothing else.
-GRADIENT_SCALE = 64.0
-
-
-@dataclass(frozen=True)
-class Learner:
-    """The classifier in its training precision, as the network that attacks take."""
-
-    classifier: keras.Model
-    image_shape: tuple[int, ...]
-    gives_probabilities: bool
-    domain: int | None = None
-
-    def forward(self, images: Tensor, training: bool) -> Tensor:
-        outputs = self.classifier(ops.reshape(images, (-1, *self.image_shape)), training=training)
-        return to_logits(keras.tree.flatten(outputs)[0], self.gives_probabilities)
-
-    def logits(self, images: Tensor) -> Tensor:
-        with contextlib.nullcontext() if self.domain is None else routing(self.domain):
-            return self.forward(images, training=False)
 
 
 @dataclass
@@ -93,12 +69,14 @@ class Step:
 
     def logits(self, images: Tensor, domain: int | None = None) -> Tensor:
         """Inference-mode logits, through one branch or by default through the gates."""
-        return dataclasses.replace(self.learner, domain=domain).logits(images)
+        return self.learner.through(domain).logits(images)
 
     def problem(self, norm: str) -> Problem:
         flat = ops.reshape(self.images, (-1, self.pixels))
         radius = ops.ones_like(flat[:, :1]) * (self.warmup * self.threat.radii[norm])
-        return Problem(flat, self.labels, radius, self.labels * 0, self.labels * 0)
+        return Problem(
+            flat, self.labels, radius, self.labels * 0, self.labels * 0, ops.ones_like(radius)
+        )
 
     @property
     def pixels(self) -> int:
@@ -124,10 +102,5 @@ class Step:
         return self.run(dataclasses.replace(attack, loss=loss or attack.loss), domain)
 
     def run(self, attack: GradientAttack, domain: int | None = None) -> Tensor:
-        scaled = dataclasses.replace(
-            attack, loss=lambda logits, labels: GRADIENT_SCALE * attack.loss(logits, labels)
-        )
-        network = dataclasses.replace(self.learner, domain=domain)
-        return self.as_images(
-            scaled.maximize(network, self.problem(attack.norm), self.fresh_seed())
-        )
+        network, problem = self.learner.through(domain), self.problem(attack.norm)
+        return self.as_images(attack.maximize(network, problem, self.fresh_seed()))

@@ -1,0 +1,151 @@
+"""Faster forms of stock layers, for the inference passes that attacks make on a CPU.
+
+They replace methods of the layers while a model is traced, so they reach into any model,
+subclassed ones too, and the layers are as before afterwards.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from numbers import Integral
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from gbn_keras import backend
+from gbn_keras.backend import Tensor
+from gbn_keras.layers import tiling
+from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
+from gbn_keras.layers.inspection import all_layers
+from gbn_keras.layers.routing import current_routing
+
+# Measured: up to here, tiles under XLA beat the convolution kernels.
+NARROW_INPUT, NARROW_OUTPUT = 8, 16
+_CONVOLUTIONS = (
+    layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.Conv2DTranspose,
+    layers.DepthwiseConv2D, layers.SeparableConv2D,
+)  # fmt: skip
+_tracing = threading.RLock()
+
+
+def _is_plain_convolution(layer: keras.Layer) -> bool:
+    return (
+        type(layer) is layers.Conv2D
+        and layer.built
+        and layer.data_format == "channels_last"
+        and (layer.groups, *layer.dilation_rate) == (1, 1, 1)
+    )
+
+
+def _is_plain_pooling(layer: keras.Layer) -> bool:
+    return (
+        type(layer) is layers.MaxPooling2D
+        and layer.data_format == "channels_last"
+        and (layer.pool_size, layer.strides, layer.padding) == ((2, 2), (2, 2), "valid")
+    )
+
+
+def _is_narrow(layer: keras.Layer) -> bool:
+    return _is_plain_convolution(layer) and layer.kernel.shape[2] <= NARROW_INPUT
+
+
+def pays_to_fuse(model: keras.Layer, uses_gates: bool) -> bool:
+    """Whether the model's convolutions are all so narrow that XLA wins on a CPU."""
+    inside = all_layers(model)
+    if not uses_gates:
+        gates = [layer.gate for layer in inside if getattr(layer, "gate", None) is not None]
+        skipped = {id(layer) for gate in gates for layer in all_layers(gate)}
+        inside = [layer for layer in inside if id(layer) not in skipped]
+    convolutions = [layer for layer in inside if isinstance(layer, _CONVOLUTIONS)]
+    return (
+        backend.uses_cpu_kernels()
+        and bool(convolutions)
+        and all(_is_narrow(layer) and layer.filters <= NARROW_OUTPUT for layer in convolutions)
+        and all(layer.supports_jit for layer in inside)
+    )
+
+
+@contextlib.contextmanager
+def fast_inference(model: keras.Layer, is_fused: bool = False) -> Iterator[None]:
+    """Within it, `model(x, training=False)` gives the same outputs and input gradients, faster.
+
+    Args:
+        is_fused: Whether the pass is compiled whole by XLA; see `pays_to_fuse`.
+    """
+    if not backend.uses_cpu_kernels():
+        yield
+        return
+    rewriter = _Rewriter(is_fused)
+    with _tracing, contextlib.ExitStack() as stack:
+        for layer in all_layers(model):
+            if (call := rewriter.replacement(layer)) and "call" not in vars(layer):
+                vars(layer)["call"] = call
+                stack.callback(vars(layer).pop, "call")
+        yield
+
+
+class _Rewriter:
+    def __init__(self, is_fused: bool) -> None:
+        self.is_fused = is_fused
+        # Each linear convolution's output, and how to compute it again with other weights.
+        self.convolved: list[tuple[Tensor, keras.Layer, Tensor]] = []
+
+    def replacement(self, layer: keras.Layer) -> Callable[..., Tensor] | None:
+        if _is_plain_convolution(layer):
+            return functools.partial(self._convolution, layer)
+        if _is_plain_pooling(layer) and self.is_fused:
+            return tiling.max_pool_2x2
+        if (
+            type(layer) in (layers.BatchNormalization, GatedBatchNormalization)
+            and not self.is_fused
+        ):
+            return functools.partial(self._normalization, layer)
+        return None
+
+    def _convolve(self, layer: keras.Layer, inputs: Tensor, kernel: Tensor, bias: Any) -> Tensor:
+        convolve = ops.conv
+        if _is_narrow(layer) and None not in tuple(inputs.shape[1:]):
+            convolve = (
+                tiling.tiled_convolution
+                if self.is_fused
+                else tiling.convolution_with_tiled_gradient
+            )
+        outputs = convolve(inputs, ops.cast(kernel, inputs.dtype), layer.strides, layer.padding)
+        return outputs if bias is None else backend.add_bias(outputs, ops.cast(bias, inputs.dtype))
+
+    def _convolution(self, layer: keras.Layer, inputs: Tensor) -> Tensor:
+        outputs = self._convolve(layer, inputs, layer.kernel, layer.bias)
+        if layer.activation is keras.activations.linear:
+            self.convolved.append((outputs, layer, inputs))
+        return layer.activation(outputs)
+
+    def _normalization(self, layer: keras.Layer, inputs: Any, **options: Any) -> Tensor:
+        """Folds fixed factors into the convolution before. The graph drops the unused original."""
+        features = inputs[0] if isinstance(inputs, list | tuple) else inputs
+        source = next((entry for entry in self.convolved if entry[0] is features), None)
+        factors = None if source is None or options.get("training") else _fixed_factors(layer)
+        if source is None or factors is None:
+            return type(layer).call(layer, inputs, **options)
+        (_, convolution, before), (scale, shift) = source, factors
+        kernel = ops.cast(convolution.kernel, "float32") * scale
+        if convolution.bias is not None:
+            shift += ops.cast(convolution.bias, "float32") * scale
+        return ops.cast(self._convolve(convolution, before, kernel, shift), layer.compute_dtype)
+
+
+def _fixed_factors(layer: keras.Layer) -> tuple[Tensor, Tensor] | None:
+    """The layer's scale and shift, if they are the same for every example."""
+    if isinstance(layer, GatedBatchNormalization):
+        orders = current_routing()
+        if not isinstance(orders.domains, Integral) or orders.record_gates:
+            return None
+        scale, shift = layer.branch_factors(layer.moving_mean, layer.moving_variance)
+        return scale[orders.domains], shift[orders.domains]
+    if layer.axis not in (-1, 3):
+        return None
+    scale = ops.rsqrt(ops.add(layer.moving_variance, layer.epsilon))
+    scale = scale * layer.gamma if layer.scale else scale
+    shift = -scale * layer.moving_mean
+    return scale, shift + layer.beta if layer.center else shift

@@ -1,0 +1,63 @@
+"""The classifier in its training precision, as the network that attacks take."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras import ops
+
+from gbn_keras import backend
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.victim import ascent, to_logits
+from gbn_keras.backend import Tensor
+from gbn_keras.layers.fast_paths import fast_inference, pays_to_fuse
+from gbn_keras.layers.routing import routing
+
+# In float16 an attack's gradient would underflow. A power of two changes nothing else.
+GRADIENT_SCALE = 64.0
+
+
+@dataclass(frozen=True)
+class Learner:
+    classifier: keras.Model
+    image_shape: tuple[int, ...]
+    gives_probabilities: bool
+    domain: int | Tensor | None = None
+    is_fused: bool = False
+    # XLA takes seconds to compile, so the norms and branches share one program.
+    programs: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
+
+    def through(self, domain: int | None) -> "Learner":
+        return dataclasses.replace(self, domain=domain)
+
+    def forward(self, images: Tensor, training: bool) -> Tensor:
+        outputs = self.classifier(ops.reshape(images, (-1, *self.image_shape)), training=training)
+        return to_logits(keras.tree.flatten(outputs)[0], self.gives_probabilities)
+
+    def logits(self, images: Tensor) -> Tensor:
+        with routing(self.domain), fast_inference(self.classifier, self.is_fused):
+            return self.forward(images, training=False)
+
+    def climb(
+        self, attack: GradientAttack, problem: Problem, point: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        uses_gates = self.domain is None
+        is_fused = pays_to_fuse(self.classifier, uses_gates)
+
+        def climb(domain: Any, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            network = dataclasses.replace(self, domain=domain, is_fused=is_fused)
+
+            def scaled(at: Tensor) -> tuple[Tensor, Tensor]:
+                loss, logits = attack.objective(network, problem, at)
+                return GRADIENT_SCALE * loss, logits
+
+            return ascent(scaled, point)
+
+        if not is_fused:
+            return climb(self.domain, problem, point)
+        key = (type(attack).objective, attack.loss, uses_gates)
+        program = self.programs.setdefault(key, backend.fused(climb))
+        return program(None if uses_gates else ops.convert_to_tensor(self.domain), problem, point)
