@@ -17,7 +17,11 @@ def largest_gain(weights: np.ndarray, image: np.ndarray, norm: str, radius: floa
         order = np.argsort(-size)
         left = radius - (room[order].cumsum() - room[order])
         return float(size[order] @ np.clip(left, 0, room[order]))
-    stretch = optimize.brentq(lambda t: np.linalg.norm(np.minimum(t * size, room)) - radius, 0, 1e9)
+    if np.linalg.norm(np.minimum(1e12 * size, room)) <= radius:
+        return float(size @ room)
+    stretch = optimize.brentq(
+        lambda t: np.linalg.norm(np.minimum(t * size, room)) - radius, 0, 1e12
+    )
     return float(size @ np.minimum(stretch * size, room))
 
 

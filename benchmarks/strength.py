@@ -50,7 +50,7 @@ class Results:
 
 
 def _standard(classifier: keras.Model, data: Any, norm: str, radius: float) -> dict[str, Any]:
-    report = gbn.evaluate(classifier, *data, gbn.ThreatModel(**{norm: radius}))
+    report = gbn.evaluate(classifier, data[0], data[1], gbn.ThreatModel(**{norm: radius}))
     return {
         "standing": int(report.survives[norm].sum()),
         "added": {row.name: row.added for row in report.attacks},

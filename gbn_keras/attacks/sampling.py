@@ -26,13 +26,13 @@ def sum_over_samples(
     It returns one `(rows, width)` tensor for each of `widths`; each is summed over the copies.
     """
     copies = max(size for size in range(1, MOST_COPIES + 1) if samples % size == 0)
-    repeated = keras.tree.map_structure(
+    copied, points = keras.tree.map_structure(
         lambda values: ops.tile(values, (copies, *[1] * (len(values.shape) - 1))), (problem, point)
     )
 
     def add(loop: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         index, *totals = loop
-        terms = function(*repeated, backend.fold_seed(seed, index))
+        terms = function(copied, points, backend.fold_seed(seed, index))
         return index + 1, *(
             total + ops.sum(ops.reshape(term, (copies, -1, width)), axis=0)
             for total, term, width in zip(totals, terms, widths, strict=True)

@@ -76,7 +76,8 @@ class Square(IterativeAttack):
         height, width, channels = _grid(network)
         draws = backend.uniform((5,), seed)
         signs = _signs((ops.shape(state.point)[0], 1, channels), backend.fold_seed(seed, 0))
-        move = Move(*_windows(*self._tables(height, width), index, draws), signs)
+        window, pattern, donor = _windows(*self._tables(height, width), index, draws)
+        move = Move(window, pattern, donor, signs)
         propose = _flat_square if self.norm == "linf" else _moved_mass
         point = propose(self.geometry, problem, state, move)
         logits = network.logits(point)

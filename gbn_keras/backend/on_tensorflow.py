@@ -1,6 +1,7 @@
 """The backend functions on TensorFlow."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,18 +10,23 @@ import tensorflow as tf
 
 Function = Callable[..., Any]
 
+# Tracing switches layers to float32 and to their fast paths, so threads take turns.
+_tracing = threading.RLock()
+
 
 def compile_function(function: Function, variables: Sequence[keras.Variable] = ()) -> Function:
     """Traces `function` once for all batch sizes. It reads `variables` at every call."""
     traced = tf.function(function, autograph=False)
-    graphs: dict[tuple[tf.TensorSpec, ...], Function] = {}
+    graphs: dict[tuple[Any, ...], Function] = {}
 
     def call(*arguments: Any) -> Any:
         tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
         specs = tf.nest.map_structure(_with_any_batch_size, tensors)
-        key = tuple(tf.nest.flatten(specs))
+        # A trace for each device reads that device's copy of mirrored variables.
+        key = (tf.constant(0.0).device, *tf.nest.flatten(specs))
         if key not in graphs:
-            graphs[key] = traced.get_concrete_function(*specs)
+            with _tracing:
+                graphs[key] = traced.get_concrete_function(*specs)
         return graphs[key](*tensors)
 
     return call

@@ -127,7 +127,7 @@ class Campaign:
         cost, start, label = attack.cost(source), self.work_done, f"{stage.norm} {stage.name}"
         size = min(PIECE, max(math.ceil(len(rows) / self.journal.slots), 1))
         pieces = {
-            f"{name}-{zlib.crc32(rows[at : at + size].astype('int64')):08x}-{at}": rows[
+            f"{name}-{zlib.crc32(rows[at : at + size].astype('int64').data):08x}-{at}": rows[
                 at : at + size
             ]
             for at in range(0, len(rows), size)
@@ -149,8 +149,7 @@ class Campaign:
             wins = self._check(attack, piece, outcome.images)
             return Finding(piece[wins], outcome.images[wins], outcome.without_start)
 
-        jobs = {key: functools.partial(job, key) for key in pieces}
-        findings = self.journal.findings(jobs)
+        findings = self.journal.findings({key: functools.partial(job, key) for key in pieces})
         self.work_done += cost * sum(progress.values())
         return findings
 
@@ -168,6 +167,10 @@ class Campaign:
 
 
 def _settings(attack: Attack) -> dict[str, object]:
-    hidden = ("norm", "radius", "seed", "batch_size", "loss")
-    options = {name: value for name, value in vars(attack).items() if name not in hidden}
+    hidden = ("norm", "radius", "seed", "batch_size")
+    options = {
+        name: value
+        for name, value in vars(attack).items()
+        if name not in hidden and not callable(value)
+    }
     return {"attack": type(attack).__name__, **options}

@@ -173,7 +173,9 @@ class AdversarialModel(backend.Trainer):
         """As `keras.Model.fit`, for arrays (float in [0, 1] or uint8) and data sets."""
         x, y = self._checked(x, y)
         if feeding.is_array(x):
-            arrays = (x, y) if sample_weight is None else (x, y, _weights(sample_weight, len(x)))
+            arrays: tuple[Any, ...] = (x, y)
+            if sample_weight is not None:
+                arrays += (_weights(sample_weight, len(x)),)
             if validation_split and validation_data is None:
                 kept = int(len(x) * (1 - validation_split))
                 if not 0 < kept < len(x):

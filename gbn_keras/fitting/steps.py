@@ -20,7 +20,7 @@ VALIDATION_STEPS = 10
 
 def learn(model: Any, data: Any) -> dict[str, Tensor]:
     """Makes the method's examples, and updates the classifier and its gates on them."""
-    step = _step(model, data, model.clock.step)
+    step = make_step(model, data, model.clock.step)
     step.warmup = model.clock.warmup(model.method.warmup_epochs)
     batches = model.method.examples(step)
     images = ops.concatenate([ops.stop_gradient(batch.images) for batch in batches.values()])
@@ -61,7 +61,7 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
 
 def validate(model: Any, data: Any) -> dict[str, Tensor]:
     """Scores the real model, gates and all, clean and under the same attacks every epoch."""
-    step = _step(model, data, -1)
+    step = make_step(model, data, -1)
     logits = {"clean": step.logits(step.images)}
     for norm in model.threat.norms:
         logits[norm] = step.logits(step.run(PGD(norm, 0, steps=VALIDATION_STEPS, early_stop=True)))
@@ -73,7 +73,7 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
     return _logs(model, data, step, loss, list(hits.items()), logits["clean"])
 
 
-def _step(model: Any, data: Any, number: Any) -> Step:
+def make_step(model: Any, data: Any, number: Any) -> Step:
     images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
     images = unit_range(images)
     if not model.built:

@@ -6,7 +6,6 @@ subclassed ones too, and the layers are as before afterwards.
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
@@ -27,7 +26,6 @@ _CONVOLUTIONS = (
     layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.Conv2DTranspose,
     layers.DepthwiseConv2D, layers.SeparableConv2D,
 )  # fmt: skip
-_tracing = threading.RLock()
 
 
 def _is_plain_convolution(layer: keras.Layer) -> bool:
@@ -78,7 +76,7 @@ def fast_inference(model: keras.Layer, is_fused: bool = False) -> Iterator[None]
         yield
         return
     rewriter = _Rewriter(is_fused)
-    with _tracing, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         for layer in all_layers(model):
             if (call := rewriter.replacement(layer)) and "call" not in vars(layer):
                 vars(layer)["call"] = call

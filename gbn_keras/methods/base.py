@@ -70,7 +70,7 @@ class Method(ABC):
 
     Args:
         steps: Of each training attack: one number, or one for each norm.
-        step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`.
+        step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`. APGD sets its own.
         attack: `"pgd"` or `"apgd"`.
         random_start: Whether attacks start at a random point; a fraction starts that near.
         early_stop: Whether PGD stops moving an example once it is misclassified.
@@ -106,8 +106,8 @@ class Method(ABC):
             raise InputError('`step_sizes` must name its norms, as in {"linf": 0.01}.')
         for norm in NORMS:
             self.training_attack(norm)
-        if self.attack == "apgd" and (self.step_sizes or self.early_stop):
-            raise InputError("APGD takes neither `step_sizes` nor `early_stop`. Leave them out.")
+        if self.attack == "apgd" and self.early_stop:
+            raise InputError("`early_stop` is an option of PGD. Leave it out with APGD.")
         if not 0 <= self.averaging < 1:
             raise InputError(f"`averaging` is a decay from 0 up to 1; got {self.averaging}.")
         if not self.warmup_epochs >= 0:

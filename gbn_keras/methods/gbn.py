@@ -24,9 +24,10 @@ class GBN(Method):
     normalization = "gbn"
 
     def training_attack(self, norm: str) -> GradientAttack:
+        attack = super().training_attack(norm)
         return dataclasses.replace(
-            super().training_attack(norm),
-            random_start=norm == "l2" if self.random_start is None else self.random_start,
+            attack,
+            random_start=norm == "l2" if self.random_start is None else attack.random_start,
             early_stop=self.early_stop is not False,
         )
 

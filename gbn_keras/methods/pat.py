@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 from keras import layers, ops
@@ -25,7 +26,7 @@ class PAT(Method):
     the authors' program, an image that is already misclassified is left clean.
 
     Args:
-        steps: One number.
+        steps: If given for each norm, the largest.
         bound: On the LPIPS distance.
         feature_model: From images to one or more channels-last feature maps; it is not trained.
             By default the classifier's own last activation at each resolution.
@@ -36,22 +37,14 @@ class PAT(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (
-            self.attack != "pgd"
-            or self.early_stop
-            or self.step_sizes
-            or not isinstance(self.steps, int)
-        ):
-            raise InputError(
-                "PAT is its own attack. Give `steps` as one number, and leave out `attack`, "
-                "`step_sizes` and `early_stop`."
-            )
+        if self.attack != "pgd" or self.early_stop:
+            raise InputError("PAT is its own attack. Leave out `attack` and `early_stop`.")
 
     def make_memory(self, classifier: keras.Model) -> Memory:
         return Perception(classifier, self.feature_model)
 
     def examples(self, step: Step) -> dict[str, Examples]:
-        steps, bound = self.steps_in("l2"), self.bound * step.warmup
+        steps, bound = max(map(self.steps_in, step.threat.norms)), self.bound * step.warmup
         images = ops.reshape(step.images, (-1, step.pixels))
 
         def perceive(point: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +97,7 @@ class Perception(Memory):
 
     def __init__(self, classifier: keras.Model, feature_model: keras.Model | None) -> None:
         super().__init__()
-        self.feature_model = feature_model
+        self.feature_model: Any = feature_model
         tapped = _tapped(classifier) if feature_model is None else None
 
         def perceive(images: Tensor) -> tuple[list[Tensor], Tensor]:

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The stamps make each install happen once, and again when the dependencies change.
+STAMP := .venv/installed
+
+.PHONY: run test test-jax lint bench strength soak
+
+run: $(STAMP)
+	$(BIN)/python -m training.run $(ARGS)
+
+test: $(STAMP)-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-jax: .venv-jax/installed
+	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest tests/on_jax --basetemp=.venv-jax/results
+	$(MAKE) test ARGS="-n 0 tests/test_from_jax.py"
+
+lint: $(STAMP)-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(STAMP)-peers
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+strength: $(STAMP)-peers
+	$(BIN)/python -m benchmarks.strength $(ARGS)
+
+soak: $(STAMP)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+$(STAMP): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gbn-keras needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+$(STAMP)-peers: $(STAMP)-foolbox
+	$(BIN)/python -m pip install --quiet torch==2.13.0 adversarial-robustness-toolbox
+	$(BIN)/python -m pip install --quiet --no-deps pyautoattack
+	touch $@
+
+$(STAMP)-%: $(STAMP)
+	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	touch $@
+
+# The library alone, on JAX and without TensorFlow.
+.venv-jax/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python -m pip install --quiet jax "keras>=3.16,<4" scipy tqdm pytest
+	touch $@

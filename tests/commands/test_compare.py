@@ -1,0 +1,68 @@
+import csv
+import io
+import json
+
+import pytest
+from PIL import Image
+from scipy import stats
+
+from tests.commands.tools import refused
+from training import compare
+
+
+def fake_run(folder, union, recipe=None, **changes):
+    folder.mkdir()
+    summary = {
+        "format": 1, "suite": "standard", "suite_version": 1, "data_digest": "abc", "examples": 200,
+        "clean": 0.9, "union": union, "warnings": [], "weights": 1234,
+        "norms": {"linf": {"radius": 0.3, "accuracy": union, "attacks": {}}},
+    }  # fmt: skip
+    (folder / "report.json").write_text(json.dumps(summary | changes))
+    if recipe is not None:
+        (folder / "config.toml").write_text(recipe)
+        (folder / "history.csv").write_text("epoch,seconds\n1,50\n2,70\n")
+    return str(folder)
+
+
+def test_seeds_are_grouped_and_rows_are_ranked(tmp_path, capsys):
+    runs = [
+        fake_run(tmp_path / str(seed), union, f"seed = {seed}")
+        for seed, union in enumerate([0.1, 0.2, 0.3])
+    ]
+    runs += [fake_run(tmp_path / "pinf", 0.5, 'method = "pgd"\ntrain_norms = ["linf"]')]
+    assert compare.main([*runs, runs[0], "--out", str(tmp_path / "out")]) == 0
+    assert "20.0 ± 10.0" in capsys.readouterr().out
+    first, second = csv.DictReader(io.StringIO((tmp_path / "out" / "comparison.csv").read_text()))
+    assert (first["method"], second["method"], second["runs"]) == ("pgd linf", "gbn", "3")
+    figures = [
+        float(second[key])
+        for key in ("union", "union_std", "union_low", "training_seconds", "weights")
+    ]
+    assert figures == pytest.approx([0.2, 0.1, stats.beta.ppf(0.025, 40, 161), 120, 1234], abs=1e-6)
+    assert "| pgd linf" in (tmp_path / "out" / "comparison.md").read_text()
+    assert Image.open(tmp_path / "out" / "comparison.png").width > 500
+    assert "already exists" in refused(compare.main, capsys, *runs, "--out", tmp_path / "out")
+
+
+def test_a_name_stays_text(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fake_run(tmp_path / "=1+1|<b>$", 0.5)
+    assert compare.main(["=1+1|<b>$", "--out", "out"]) == 0
+    assert "\n'=1+1|<b>$," in (tmp_path / "out" / "comparison.csv").read_text()
+    assert r"=1+1\|\<b\>" in (tmp_path / "out" / "comparison.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data_digest": "xyz"}, "data_digest (abc against xyz)"),
+        ({"suite": "quick"}, "suite (standard against quick)"),
+        ({"suite_version": 2}, "suite_version"),
+        ({"norms": {"linf": {"radius": 0.1, "accuracy": 0.5}}}, "radii"),
+        ({"format": 2}, "format 2"),
+        ({"norms": None}, "damaged"),
+    ],
+)
+def test_runs_that_do_not_compare_are_refused(tmp_path, capsys, changes, message):
+    runs = [fake_run(tmp_path / "a", 0.5), fake_run(tmp_path / "b", 0.5, **changes)]
+    assert message in refused(compare.main, capsys, *runs)

@@ -1,0 +1,99 @@
+"""Checks on two logical CPUs, which must be set up before TensorFlow starts: run as a script."""
+
+import sys
+from pathlib import Path
+
+import tensorflow as tf
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+import numpy as np  # noqa: E402
+from keras import layers  # noqa: E402
+
+import gbn_keras as gbn  # noqa: E402
+from tests.commands.tools import report, write_project  # noqa: E402
+from tests.helpers import FixedBatch, batch, compiled, dense_net, flat_weights, gated_net, lengths  # noqa: E402
+from training import evaluate, run  # noqa: E402
+from training.reporting import journal  # noqa: E402
+
+STRATEGY = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+LINF = gbn.ThreatModel(linf=0.1)
+
+
+def assert_mirrored(model):
+    for weight in model.classifier.weights:
+        first, second = STRATEGY.experimental_local_results(weight.value)
+        assert np.isfinite(first).all() and (first.numpy() == second.numpy()).all(), weight.path
+
+
+def a_synchronized_step_equals_one_device():
+    def trained(strategy):
+        with strategy.scope():
+            model = compiled(gated_net(synchronized=True), FixedBatch())
+        # Batches of 7, 7 and 1: the shares are uneven, and one is empty.
+        logs = model.fit(*batch(15), batch_size=7, validation_data=batch(15), verbose=0).history
+        return model, logs
+
+    (one, expected), (two, logs) = trained(tf.distribute.get_strategy()), trained(STRATEGY)
+    np.testing.assert_allclose(
+        flat_weights(two.classifier), flat_weights(one.classifier), atol=1e-4
+    )
+    for name in ("loss", "clean_accuracy", "gate_accuracy", "val_clean_accuracy"):
+        np.testing.assert_allclose(logs[name], expected[name], rtol=1e-4)
+
+
+def statistics_stay_equal_and_finite():
+    for make, method in [
+        (lambda: gated_net(2), gbn.methods.GBN(steps=2, averaging=0.5, schedule="cosine")),
+        (lambda: dense_net(layers.BatchNormalization()), gbn.methods.RAMP(steps=2)),
+        (lambda: dense_net(layers.BatchNormalization(synchronized=True)), gbn.methods.EAT(steps=2)),
+    ]:
+        with STRATEGY.scope():
+            model = compiled(make(), method, LINF)
+        before = flat_weights(model.classifier)
+        model.fit(*batch(17), batch_size=8, epochs=2, verbose=0)
+        assert_mirrored(model)
+        assert (flat_weights(model.classifier) != before).mean() > 0.8
+
+
+def replicas_draw_different_noise():
+    from gbn_keras.fitting.steps import make_step
+
+    with STRATEGY.scope():
+        model = compiled(dense_net(), gbn.methods.AVG(steps=1, step_sizes={"linf": 1e-9}), LINF)
+    attack = tf.function(
+        lambda: STRATEGY.run(
+            lambda: make_step(model, tuple(map(tf.constant, batch())), 0).attack("linf")
+        )
+    )
+    first, second = STRATEGY.experimental_local_results(attack())
+    assert lengths("linf", first, second.numpy()).min() > 0.01
+
+
+def the_commands_use_both(folder):
+    devices, side_by_side = set(), journal._side_by_side
+
+    def watched(jobs, names):
+        def noting(job):
+            return lambda: (devices.add(tf.constant(0.0).device), job())[1]
+
+        return side_by_side([noting(job) for job in jobs], names)
+
+    journal._side_by_side = watched
+    assert run.main([write_project(folder), "--out", str(folder / "run")]) == 0
+    assert "2 replicas" in report(folder / "run")["settings"]["device"]
+    assert len(devices) == 2
+    assert (
+        evaluate.main([str(folder / "run"), "--suite", "pgd", "--out", str(folder / "again")]) == 0
+    )
+    assert report(folder / "again")["norms"] == report(folder / "run")["norms"]
+
+
+if __name__ == "__main__":
+    a_synchronized_step_equals_one_device()
+    statistics_stay_equal_and_finite()
+    replicas_draw_different_noise()
+    the_commands_use_both(Path(sys.argv[1]))
+    print("all checks ran")

@@ -1,0 +1,85 @@
+"""`make test-jax` runs these where TensorFlow is not installed."""
+
+import sys
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import gbn_keras as gbn
+from benchmarks.linear import linear_problem
+from tests.helpers import (
+    SHAPE,
+    THREAT,
+    FixedBatch,
+    batch,
+    compiled,
+    dense_net,
+    flat_weights,
+    gated_net,
+    switch_model,
+)
+
+pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="run by `make test-jax`")
+
+
+def test_a_step_is_saved_for_tensorflow_to_check(tmp_path_factory):
+    model = compiled(gated_net(), FixedBatch())
+    model.fit(*batch(), verbose=0)
+    model.classifier.save(tmp_path_factory.getbasetemp() / "stepped.keras")
+    assert (flat_weights(model.classifier) != flat_weights(gated_net())).any()
+    assert "tensorflow" not in sys.modules
+
+
+@pytest.mark.parametrize("name", ["gbn", "msd", "trades", "pat", "eat", "ramp"])
+def test_fit_lowers_the_validation_loss(name):
+    method = gbn.methods.METHODS[name](steps=2, averaging=0.5, schedule="cosine", warmup_epochs=1)
+    norm = (
+        gbn.GatedBatchNormalization(2, momentum=0.5)
+        if name == "gbn"
+        else layers.BatchNormalization(momentum=0.5)
+    )
+    classifier = keras.Sequential([
+        keras.Input(SHAPE), layers.Conv2D(4, 2, kernel_regularizer="l2"), norm, layers.ReLU(),
+        layers.Flatten(), layers.Dropout(0.1), layers.Dense(2),
+    ])  # fmt: skip
+    images, labels = batch(64, num_classes=2)
+    images = (images + labels.reshape(-1, 1, 1, 1)).astype("float32") / 2
+    model = compiled(classifier, method, gbn.ThreatModel(linf=0.05), rate=0.05)
+    history = model.fit(
+        images, labels, epochs=12, validation_data=(images, labels), verbose=0
+    ).history
+    assert history["val_loss"][-1] < history["val_loss"][0]
+    assert history["val_clean_accuracy"][-1] > 0.8
+
+
+def test_float16_learns():
+    keras.config.set_dtype_policy("mixed_float16")
+    model = compiled(gated_net(), FixedBatch())
+    losses = model.fit(*batch(), epochs=8, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] - 0.1
+
+
+@pytest.mark.parametrize("norm", THREAT.norms)
+def test_standard_is_sound_and_tight_on_a_linear_model(norm):
+    model, data, distance = linear_problem(norm, 4)
+    unions = [
+        gbn.evaluate(model, *data, gbn.ThreatModel(**{norm: s * distance})).union
+        for s in (0.999, 1.001)
+    ]
+    assert unions == [1, 0]
+
+
+def test_gate_aware_attacks_reach_hard_gates():
+    assert gbn.evaluate(*switch_model("hard"), gbn.ThreatModel(linf=0.1), "quick").union == 0
+
+
+def test_a_softmax_is_seen_through():
+    images, _ = batch(32)
+    labels = np.argmax(dense_net()(images), 1)
+    plain, soft = (
+        gbn.evaluate(dense_net(activation=last), images, labels, gbn.ThreatModel(linf=0.05), "pgd")
+        for last in (None, "softmax")
+    )
+    assert 0 < plain.union == soft.union < 1

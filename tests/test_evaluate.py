@@ -1,0 +1,299 @@
+import dataclasses
+import json
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from scipy import stats
+
+import gbn_keras as gbn
+from benchmarks.linear import linear_classifier, linear_problem
+from gbn_keras import attacks
+from gbn_keras.attacks.base import Outcome
+from gbn_keras.attacks.victim import victim_of
+from gbn_keras.evaluation import suites
+from gbn_keras.evaluation.suites import Stage, Suite
+from tests.helpers import (
+    SHAPE,
+    batch,
+    classes,
+    dense_net,
+    flat_weights,
+    gated_net,
+    lengths,
+    switch_model,
+)
+
+LINF = gbn.ThreatModel(linf=0.05)
+
+
+@pytest.fixture(scope="module")
+def net():
+    model, (images, _) = dense_net(), batch(48)
+    return model, images, classes(model, images)
+
+
+@pytest.fixture(scope="module")
+def baseline(net):
+    report = gbn.evaluate(*net, LINF, "pgd")
+    assert 0.2 < report.union < 0.9
+    return report
+
+
+def after(function, model):
+    return keras.Sequential([keras.Input(SHAPE), model, layers.Lambda(function)])
+
+
+def mentions(lines, words):
+    return any(words in line for line in lines)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scripted(attacks.Attack):
+    change: object
+
+    def cost(self, victim):
+        return 1
+
+    def run(self, victim, images, labels, on_progress):
+        return Outcome(self.change(images.copy()))
+
+
+def scripted(monkeypatch, changes, is_cascade=True, most_examples=None):
+    def stages(norm, radius, victim):
+        return [
+            Stage(name, (Scripted(norm, radius, change=change),), (most_examples or {}).get(name))
+            for name, change in changes[norm].items()
+        ]
+
+    monkeypatch.setitem(suites.SUITES, "scripted", Suite(1, stages, is_cascade))
+
+
+def threshold_problem():
+    """Class 1 once the first pixel passes 0.5. The second pixel numbers the images."""
+    model = linear_classifier(np.array([[0, 1], [0, 0]]), np.array([0.5, 0]), (1, 2, 1))
+    images = np.stack([np.full(10, 0.45), np.arange(10) / 10], 1).astype("float32")
+    return model, images.reshape(10, 1, 2, 1), np.zeros(10, int)
+
+
+def push(chosen, to=0.54):
+    def change(images):
+        images[chosen(np.round(images[:, 1] * 10)), 0] = to
+        return images
+
+    return change
+
+
+def test_the_union_is_each_images_worst_case(monkeypatch):
+    halves = {"l2": {"a": push(lambda n: n < 5)}, "linf": {"b": push(lambda n: n >= 5)}}
+    scripted(monkeypatch, halves)
+    report = gbn.evaluate(*threshold_problem(), gbn.ThreatModel(l2=0.1, linf=0.1), "scripted")
+    assert (report.clean, report.by_norm, report.union) == (1, {"l2": 0.5, "linf": 0.5}, 0)
+
+
+def test_a_clean_error_is_never_robust(monkeypatch):
+    scripted(monkeypatch, {"linf": {"a": push(lambda n: n >= 0)}})
+    model, images, labels = threshold_problem()
+    assert gbn.evaluate(model, images, labels + 1, gbn.ThreatModel(linf=0.1), "scripted").union == 0
+
+
+@pytest.mark.parametrize(
+    ("value", "radius"), [(0.551, 0.1), (1.01, 1.0), (np.nan, 1.0), (np.inf, 1.0)]
+)
+def test_an_invalid_example_is_no_success(monkeypatch, value, radius):
+    scripted(monkeypatch, {"linf": {"cheat": push(lambda n: n >= 0, value)}})
+    assert gbn.evaluate(*threshold_problem(), gbn.ThreatModel(linf=radius), "scripted").union == 1
+
+
+def test_without_a_cascade_each_attack_meets_every_image(monkeypatch):
+    changes = {
+        "a": push(lambda n: n % 2 == 0),
+        "b": push(lambda n: n < 3),
+        "slow": push(lambda n: n >= 3),
+    }
+    scripted(monkeypatch, {"linf": changes}, is_cascade=False, most_examples={"slow": 4})
+    report = gbn.evaluate(*threshold_problem(), gbn.ThreatModel(linf=0.1), "scripted")
+    summary = json.loads(json.dumps(report.to_dict()))
+    assert summary["norms"]["linf"]["attacks"] == {"a": 0.5, "b": 0.7, "slow": 0.75}
+    assert [row.added for row in report.attacks] == [5, 1, 1]
+    assert report.union == 0.3
+    assert (summary["fully_attacked"]["examples"], summary["fully_attacked"]["union"]) == (4, 0)
+    assert mentions(report.notes, "only the first 4 of 10")
+    assert summary["union_interval"] == pytest.approx(
+        [stats.beta.ppf(0.025, 3, 8), stats.beta.ppf(0.975, 4, 7)]
+    )
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
+def test_standard_is_sound_and_tight_on_a_linear_model(norm):
+    model, data, distance = linear_problem(norm, 4)
+    inside, outside = (
+        gbn.evaluate(model, *data, gbn.ThreatModel(**{norm: share * distance}))
+        for share in (0.999, 1.001)
+    )
+    assert (inside.clean, inside.union, outside.union) == (1, 1, 0)
+    assert inside.warnings == []
+
+
+def test_the_suites_hold_the_attacks_that_they_promise():
+    gated = gated_net()
+    victim = victim_of(gated, SHAPE)
+
+    def names(suite, norm):
+        return [stage.name for stage in suites.SUITES[suite].stages(norm, 0.3, victim)]
+
+    gate_aware = {"forced-branch", "gate-fooling"}
+    assert set(names("paper", "l1")) == {"pgd", "bba"} | gate_aware
+    assert set(names("paper", "l2")) == {"pgd", "cw", "gaussian-noise", "boundary"} | gate_aware
+    assert {"fgsm", "mi-fgsm", "spsa", "nattack", "autoattack"} < set(names("paper", "linf"))
+    for norm in ("l1", "l2", "linf"):
+        assert {
+            "apgd-ce",
+            "apgd-t",
+            "fab-t",
+            "square",
+            "steering",
+            "soft-gates",
+        } | gate_aware < set(names("standard", norm))
+
+
+def test_examples_stay_wrong_and_in_the_ball_at_another_batch_size(net, baseline):
+    model, images, labels = net
+    found, broken = baseline.adversarial["linf"], ~baseline.survives["linf"]
+    assert (lengths("linf", found, images) <= 0.05).all()
+    assert ((model.predict(found, batch_size=5, verbose=0).argmax(1) != labels) == broken).all()
+
+
+def test_every_form_of_label_and_image_gives_the_same_report(net):
+    model, images, _ = net
+    as_bytes = (images * 255).round().astype("uint8")
+    labels = classes(model, as_bytes / np.float32(255))
+    forms = [labels[:, None], np.eye(3)[labels], labels.astype("uint8"), list(labels)]
+    expected = gbn.evaluate(model, as_bytes / np.float32(255), labels, LINF, "pgd").to_dict()
+    for form in forms:
+        assert gbn.evaluate(model, as_bytes, form, LINF, "pgd").to_dict() == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "note"),
+    [
+        (lambda z: ops.softmax(500 * z), "softmax"),
+        (lambda z: 1000 * z, None),
+        (lambda z: z + 100, None),
+    ],
+)
+def test_the_output_form_does_not_move_the_result(net, baseline, function, note):
+    report = gbn.evaluate(after(function, net[0]), *net[1:], LINF, "pgd")
+    assert abs(report.union - baseline.union) <= 1 / 48 + 1e-9
+    assert mentions(report.notes, "ends in a softmax") == bool(note)
+
+
+def test_one_sigmoid_output_is_judged_by_its_logit(net):
+    two = after(lambda z: z[:, :2], net[0])
+    one = after(lambda z: ops.sigmoid(200 * (z[:, 1:2] - z[:, :1])), net[0])
+    expected, report = (
+        gbn.evaluate(m, net[1], classes(two, net[1]), LINF, "pgd") for m in (two, one)
+    )
+    assert report.union == expected.union < 1
+    assert mentions(report.notes, "sigmoid")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, y: (x * 255, y), "from 0 to 255"),
+        (lambda x, y: (x - 0.5, y), "standardisation"),
+        (lambda x, y: (x * np.nan, y), "NaN"),
+        (lambda x, y: (np.zeros((48, 1, 5, 6)), y), "channels first"),
+        (lambda x, y: (x[:, :3], y), r"\(5, 4, 1\)"),
+        (lambda x, y: (x, y + 1), "0 to 2; got 3"),
+        (lambda x, y: (x, y[1:]), "48 images but 47 labels"),
+        (lambda x, y: (x[:0], y[:0]), "at least one"),
+    ],
+)
+def test_bad_input_is_refused(net, change, message):
+    with pytest.raises(gbn.InputError, match=message):
+        gbn.evaluate(net[0], *change(*net[1:]), LINF)
+
+
+def test_a_model_near_chance_gets_a_warning_about_scale(net):
+    model, images, labels = net
+    report = gbn.evaluate(model, images, (labels + 1) % 3, LINF, "pgd")
+    assert report.union == 0 and mentions(report.warnings, "input scale may be wrong")
+
+
+def test_a_random_model_is_detected(net, baseline):
+    images = keras.Input(SHAPE)
+    noisy = keras.Model(images, net[0](layers.GaussianNoise(0.1)(images, training=True)))
+
+    def always_noisy(x):
+        return noisy(x, training=True)
+
+    assert mentions(gbn.evaluate(always_noisy, *net[1:], LINF, "none").warnings, "random")
+    assert baseline.warnings == []
+
+
+def test_rounded_inputs_are_caught_by_the_black_box_attack(net):
+    model = keras.Sequential(
+        [keras.Input(SHAPE), layers.Lambda(lambda x: ops.round(x * 50) / 50), net[0]]
+    )
+    report = gbn.evaluate(model, net[1], classes(model, net[1]), LINF, "quick")
+    assert mentions(report.warnings, "Black-box beats white-box")
+    assert mentions(report.warnings, "the gradient is zero on 48")
+
+
+def test_an_unbounded_attack_that_fails_is_reported():
+    model = linear_classifier(np.zeros((20, 2)), np.array([1, 0]), SHAPE)
+    report = gbn.evaluate(model, batch()[0], np.zeros(12, int), LINF, "pgd")
+    assert mentions(report.warnings, "unbounded attack leaves survivors: 12 of 12")
+
+
+def test_one_step_that_beats_many_is_reported(monkeypatch):
+    scripted(
+        monkeypatch, {"linf": {"many": push(lambda n: n < 2), "one-step": push(lambda n: n < 6)}}
+    )
+    report = gbn.evaluate(*threshold_problem(), gbn.ThreatModel(linf=0.1), "scripted")
+    assert mentions(report.warnings, "One step beats many: a single gradient step broke 4 images")
+
+
+def test_hard_gates_fall_to_gate_aware_attacks_and_nothing_is_changed():
+    model, images, labels = switch_model("hard")
+    weights, outputs = flat_weights(model), model.predict(images, verbose=0)
+    report = gbn.evaluate(model, images, labels, gbn.ThreatModel(linf=0.1), "quick")
+    assert report.union == 0 and mentions(report.warnings, "Gate-aware attacks beat generic ones")
+    assert report.routing["clean"] == [[1, 0]] and report.routing["linf"][0][1] > 0.5
+    assert (flat_weights(model) == weights).all()
+    assert (model.predict(images, verbose=0) == outputs).all()
+
+
+def test_examples_without_a_start_are_counted_and_the_rest_go_on(monkeypatch):
+    boundary = attacks.Boundary("l2", 0.1, steps=300)
+    monkeypatch.setitem(
+        suites.SUITES, "walk", Suite(1, lambda *_: [Stage("boundary", (boundary,))])
+    )
+    constant = linear_classifier(np.zeros((2, 2)), np.array([1, 0]), (1, 2, 1))
+    report = gbn.evaluate(constant, *threshold_problem()[1:], gbn.ThreatModel(l2=0.1), "walk")
+    assert report.union == 1 and mentions(report.notes, "no starting point for 10 images")
+    assert gbn.evaluate(*threshold_problem(), gbn.ThreatModel(l2=0.1), "walk").union == 0
+
+
+def test_a_mixed_precision_model_is_judged_in_float32(net, baseline):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    mixed = dense_net()
+    assert gbn.evaluate(mixed, *net[1:], LINF, "pgd").to_dict() == baseline.to_dict()
+    assert mixed.layers[1].compute_dtype == "bfloat16"
+
+
+def test_a_black_box_is_judged_on_its_twins_examples(net):
+    model, images, labels = net
+    box = gbn.BlackBox(lambda batch: np.array(model(batch)))
+    alone = gbn.evaluate(box, images, labels, LINF, "quick")
+    assert [row.name for row in alone.attacks] == ["square"]
+    assert mentions(alone.warnings, "Only black-box attacks ran")
+    paired = gbn.evaluate(box, images, labels, LINF, "quick", twin=model)
+    assert paired.attacks[0].added > 0 and paired.union <= alone.union
+    with pytest.raises(gbn.InputError, match="twin is another model"):
+        gbn.evaluate(box, images, labels, LINF, "quick", twin=after(ops.negative, model))
+    with pytest.raises(gbn.InputError, match="without gradients"):
+        gbn.evaluate(box, images, labels, LINF, "pgd")

@@ -1,0 +1,120 @@
+"""Each fast path equals the plain one."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import gbn_keras as gbn
+from gbn_keras.layers import fast_paths, tiling
+from gbn_keras.layers.inspection import all_layers
+from tests.helpers import batch, compiled, flat_weights
+
+
+def value_and_gradient(function, inputs):
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        outputs = function(inputs)
+        loss = tf.sin(outputs)
+    return outputs, tape.gradient(loss, inputs)
+
+
+def assert_same(found, expected):
+    for fast, plain in zip(found, expected, strict=True):
+        np.testing.assert_allclose(fast, plain, atol=1e-4 * np.abs(plain).max())
+
+
+@pytest.mark.parametrize(
+    "convolve", [tiling.tiled_convolution, tiling.convolution_with_tiled_gradient]
+)
+def test_tiled_convolutions_equal_the_stock_one(convolve):
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        height, width, channels = random.integers([5, 5, 1], [12, 12, 9])
+        inputs = tf.constant(random.normal(size=(2, height, width, channels)), "float32")
+        kernel = tf.constant(
+            random.normal(size=(*random.integers(1, 6, 2), channels, 3)), "float32"
+        )
+        options = (
+            kernel,
+            tuple(random.integers(1, 4, 2).tolist()),
+            str(random.choice(["same", "valid"])),
+        )
+        assert_same(
+            *(
+                value_and_gradient(lambda x, f=f, o=options: f(x, *o), inputs)
+                for f in (convolve, ops.conv)
+            )
+        )
+
+
+def test_pooling_equals_the_stock_layer_on_ties_and_odd_sizes():
+    inputs = tf.constant(np.random.default_rng(0).integers(3, size=(3, 7, 6, 2)), "float32")
+    assert_same(
+        *(value_and_gradient(f, inputs) for f in (tiling.max_pool_2x2, layers.MaxPooling2D()))
+    )
+
+
+def randomised(model):
+    random = np.random.default_rng(0)
+    for weight in model.weights:
+        if weight.name != "kernel":
+            low = 0.5 if weight.name == "moving_variance" else -1.0
+            weight.assign(random.uniform(low, 1.0, weight.shape))
+    return model
+
+
+class Own(keras.Model):
+    """The convolution's output is read twice, and only one reader may be folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = layers.Conv2D(4, 3, padding="same")
+        self.norm = layers.BatchNormalization(scale=False)
+
+    def call(self, images):
+        features = self.convolution(images)
+        return ops.mean(ops.relu(self.norm(features)) * features, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "domain", "is_fused"),
+    [
+        (lambda: gbn.models.lenet((16, 17, 3), 4), 2, False),
+        (lambda: gbn.models.lenet((16, 17, 3), 4, gates="shared"), 1, False),
+        (lambda: gbn.models.lenet((16, 17, 3), 4, gates="paper"), None, False),
+        (lambda: gbn.models.lenet((16, 17, 3), 4), None, True),
+        (lambda: gbn.models.resnet20((16, 17, 3), 4, "bn"), None, False),
+        (Own, None, False),
+    ],
+)
+def test_a_rewritten_model_equals_the_original(make, domain, is_fused):
+    model, images = make(), tf.constant(batch(3, (16, 17, 3))[0])
+    model(images)
+    randomised(model)
+
+    def fast(inputs):
+        with gbn.routing(domain), fast_paths.fast_inference(model, is_fused):
+            assert any("call" in vars(layer) for layer in all_layers(model))
+            return model(inputs, training=False)
+
+    found = tf.function(
+        lambda: value_and_gradient(fast, images), jit_compile=is_fused, autograph=False
+    )()
+    assert not any("call" in vars(layer) for layer in all_layers(model))
+    with gbn.routing(domain):
+        assert_same(found, value_and_gradient(model, images))
+
+
+def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch):
+    def trained():
+        keras.utils.set_random_seed(0)
+        classifier = randomised(gbn.models.lenet((16, 16, 1), 3, num_domains=2))
+        method = gbn.methods.GBN(steps=3, early_stop=False)
+        compiled(classifier, method, gbn.ThreatModel(l2=1)).train_on_batch(*batch(8, (16, 16, 1)))
+        return flat_weights(classifier)
+
+    fast = trained()
+    monkeypatch.setattr(fast_paths.backend, "uses_cpu_kernels", lambda: False)
+    np.testing.assert_allclose(fast, trained(), atol=1e-4)
