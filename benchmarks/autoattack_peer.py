@@ -19,12 +19,15 @@ def survivors(
     radius: float,
     seed: int = 0,
     only: str | None = None,
+    device: str = "cpu",
 ) -> np.ndarray:
     """Which images survive the standard version, or `only` one of its four attacks."""
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
-    peer = AutoAttack(twin, norm=_NORM_NAMES[norm], eps=radius, seed=seed, version="standard")
+    peer = AutoAttack(
+        twin, norm=_NORM_NAMES[norm], eps=radius, seed=seed, version="standard", device=device
+    )
     if only:
         peer.attacks_to_run = [only]
     classes = torch.from_numpy(labels.astype("int64"))
     found, _ = peer.run_standard_evaluation(channels_first(images), classes)
-    return (twin(found).argmax(1) == classes).numpy()
+    return (twin(found.to(device)).argmax(1).cpu() == classes).numpy()

@@ -13,8 +13,11 @@ from training.data import load_data
 PAPER_THREAT = gbn.ThreatModel(l1=10, l2=2, linf=0.3)
 
 
-def test_images(source: str, count: int) -> tuple[np.ndarray, np.ndarray]:
-    test = load_data(source, need_train=False).test
+def test_images(
+    source: str, count: int, shape: tuple[int, ...] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    size, channels = ((shape[0], shape[1]), shape[2]) if shape else (None, None)
+    test = load_data(source, size, channels=channels, need_train=False).test
     return test.images(slice(count)), test.labels[:count]
 
 

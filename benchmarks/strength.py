@@ -49,7 +49,7 @@ class Results:
         return self.known[key]
 
 
-def _standard(classifier: keras.Model, data: Any, norm: str, radius: float) -> dict[str, Any]:
+def standard_result(classifier: keras.Model, data: Any, norm: str, radius: float) -> dict[str, Any]:
     report = gbn.evaluate(classifier, data[0], data[1], gbn.ThreatModel(**{norm: radius}))
     return {
         "standing": int(report.survives[norm].sum()),
@@ -58,12 +58,12 @@ def _standard(classifier: keras.Model, data: Any, norm: str, radius: float) -> d
     }
 
 
-def _ours(classifier: keras.Model, data: Any, attack: gbn.attacks.Attack, seed: int) -> int:
+def our_count(classifier: keras.Model, data: Any, attack: gbn.attacks.Attack, seed: int) -> int:
     found = dataclasses.replace(attack, seed=seed)(classifier, *data)
     return int((np.argmax(classifier(found), 1) == data[1]).sum())
 
 
-def _peer(classifier: keras.Model, data: Any, *settings: Any) -> int:
+def peer_count(classifier: keras.Model, data: Any, *settings: Any) -> int:
     from benchmarks.autoattack_peer import survivors
     from benchmarks.torch_twin import torch_twin
 
@@ -81,11 +81,11 @@ def single_attacks(
             for seed in range(1 if stage.name == "fab-t" else SEEDS):
                 key = f"{name}/{norm}/{stage.name}/{seed}"
                 ours.append(
-                    results.get(f"ours/{key}", _ours, classifier, data, *stage.attacks, seed)
+                    results.get(f"ours/{key}", our_count, classifier, data, *stage.attacks, seed)
                 )
                 peer.append(
                     results.get(
-                        f"peer/{key}", _peer, classifier, data, norm, radius, seed, stage.name
+                        f"peer/{key}", peer_count, classifier, data, norm, radius, seed, stage.name
                     )
                 )
             count, reference = len(data[1]), statistics.fmean(peer)
@@ -98,7 +98,9 @@ def gated(
 ) -> Iterator[Row]:
     data = models.test_images("mnist-sample", count)
     for norm, radius in models.PAPER_THREAT.radii.items():
-        result = results.get(f"standard/{name}/{norm}", _standard, classifier, data, norm, radius)
+        result = results.get(
+            f"standard/{name}/{norm}", standard_result, classifier, data, norm, radius
+        )
         limit = round(limits[norm] * count) if limits else None
         yield Row(f"{name} {norm} {radius:g}", count, result["standing"], None, limit)
 
@@ -121,7 +123,9 @@ def with_reference(folder: Path, cifar10: str | None, results: Results) -> Itera
             models.reference_model(folder, name),
             models.test_images(source, row["examples"]),
         )
-        result = results.get(f"standard/{name}/{norm}", _standard, classifier, data, norm, radius)
+        result = results.get(
+            f"standard/{name}/{norm}", standard_result, classifier, data, norm, radius
+        )
         check = f"{name} {norm} {radius:.3g}"
         yield Row(check, row["examples"], result["standing"], row["robust"], row["robust"] + 2)
 
@@ -131,8 +135,8 @@ def self_trained(count: int, results: Results) -> Iterator[Row]:
     plain = models.briefly_trained(models.small_cnn((28, 28, 1)), gbn.ThreatModel(linf=0.1), "pgd")
     data = models.test_images("mnist-sample", count)
     for norm, radius in CONVEX_RADII.items():
-        ours = results.get(f"standard/plain/{norm}", _standard, plain, data, norm, radius)
-        peer = results.get(f"peer/plain/{norm}", _peer, plain, data, norm, radius)
+        ours = results.get(f"standard/plain/{norm}", standard_result, plain, data, norm, radius)
+        peer = results.get(f"peer/plain/{norm}", peer_count, plain, data, norm, radius)
         yield Row(f"plain {norm} {radius:g}", count, ours["standing"], peer, peer + 2)
     yield from single_attacks("plain", plain, data, results)
     lenet = models.briefly_trained(gbn.models.lenet((28, 28, 1), 10), models.PAPER_THREAT, "gbn")
@@ -145,7 +149,7 @@ def soundness(results: Results, count: int = 16) -> Iterator[Row]:
         classifier, data, distance = linear_problem(norm, count)
         inside, outside = (
             results.get(
-                f"linear/{norm}/{share}", _standard, classifier, data, norm, share * distance
+                f"linear/{norm}/{share}", standard_result, classifier, data, norm, share * distance
             )
             for share in (0.999, 1.001)
         )

@@ -12,7 +12,8 @@ from torch import nn
 class _Affine(nn.Module):
     def __init__(self, scale: np.ndarray, shift: np.ndarray) -> None:
         super().__init__()
-        self.scale, self.shift = (_tensor(values).reshape(1, -1, 1, 1) for values in (scale, shift))
+        self.scale = nn.Parameter(_tensor(scale).reshape(1, -1, 1, 1))
+        self.shift = nn.Parameter(_tensor(shift).reshape(1, -1, 1, 1))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return features * self.scale + self.shift

@@ -98,8 +98,12 @@ def test_the_attacks_run_inside_one_graph():
 
 
 def test_the_step_compiles_whole_under_xla():
+    threat = gbn.ThreatModel(l2=0.4, linf=0.1)  # XLA would draw other numbers for l1
     plain, fused = (
-        update(compiled(gated_net(), GBN(steps=2, random_start=False), jit_compile=jit), *batch())
+        update(
+            compiled(gated_net(3), GBN(steps=2, random_start=False), threat, jit_compile=jit),
+            *batch(),
+        )
         for jit in (False, True)
     )
     np.testing.assert_allclose(fused, plain, atol=1e-4)
@@ -151,7 +155,7 @@ class Spy(Vanilla):
 def spied(model, *data, **options):
     seen = []
 
-    def look(*_):
+    def look(batch, logs):
         seen.append((model.memory.images.numpy(), model.memory.attacked.numpy()))
 
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=look)
@@ -250,7 +254,7 @@ def test_a_subclassed_classifier_trains_and_a_frozen_layer_stays():
 def weights_by_step(model, **options):
     seen = []
     look = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: seen.append(
+        on_train_batch_end=lambda batch, logs: seen.append(
             (flat_weights(model.classifier), float(model.optimizer.learning_rate))
         )
     )

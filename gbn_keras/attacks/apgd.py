@@ -88,7 +88,7 @@ class APGD(GradientAttack):
         """At which steps the step size is reviewed, and over how many steps."""
 
         def percent(share: int) -> int:
-            return max(self.steps * share // 100, 1)
+            return max(steps * share // 100, 1)
 
         window = percent(4 if self.norm == "l1" else 22)
         reviews, step = {}, window

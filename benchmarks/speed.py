@@ -1,0 +1,150 @@
+"""Runs the project and its peers in turn on the same work, and writes the ratios."""
+
+import argparse
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+PARTS = ("training", "pgd", "standard", "onnx", "scaling")
+PACKAGES = (
+    "tensorflow",
+    "keras",
+    "torch",
+    "onnxruntime",
+    "cleverhans",
+    "foolbox",
+    "adversarial-robustness-toolbox",
+    "pyautoattack",
+)
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor()
+
+
+def _victims(arguments: argparse.Namespace) -> Iterator[tuple[Any, ...]]:
+    """Name, classifier, images, labels and threat."""
+    import keras
+
+    import gbn_keras as gbn
+    from benchmarks import models
+
+    for name, shape, source, threat in (
+        ("mnist_convex", (28, 28, 1), "mnist-sample", gbn.ThreatModel(4, 1, 0.15)),
+        ("cifar10_cnn_a", (32, 32, 3), arguments.cifar10, gbn.ThreatModel(6, 0.5, 2 / 255)),
+    ):
+        if arguments.reference and source:
+            classifier = models.reference_model(arguments.reference, name)
+        else:
+            keras.utils.set_random_seed(0)
+            name, source = f"stand-in for {name}", "mnist-sample"
+            classifier = models.briefly_trained(
+                models.small_cnn(shape), gbn.ThreatModel(linf=0.1), "pgd"
+            )
+        yield name, classifier, *models.test_images(source, 128, shape), threat
+
+
+def _rows(part: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    from benchmarks import speed_attacks, speed_onnx, speed_scaling, speed_training
+
+    rounds, device, count = arguments.rounds, arguments.device, arguments.examples
+    if part == "training":
+        return [
+            speed_training.training_row(name, device, rounds) for name in speed_training.RECIPES
+        ]
+    if part == "onnx":
+        return speed_onnx.onnx_rows(os.cpu_count() or 1, 3 * rounds)
+    if part == "scaling":
+        return speed_scaling.scaling_rows(arguments.cifar10)
+    return [
+        speed_attacks.pgd_row(name, classifier, images, labels, threat.linf, 3 * rounds)
+        if part == "pgd"
+        else speed_attacks.standard_row(
+            name, classifier, images[:count], labels[:count], threat, device, max(rounds - 1, 1)
+        )
+        for name, classifier, images, labels, threat in _victims(arguments)
+    ]
+
+
+def table(results: dict[str, Any]) -> str:
+    rows = [row for part in PARTS for row in results["parts"].get(part, ())]
+    races = [
+        [
+            row["work"],
+            f"{row['seconds'][row['ours']]:.3g} ({row['ours']})",
+            f"{row['seconds'][row['peer']]:.3g} ({row['peer']})",
+            f"{row['ratio']:.2f} ({row['spread'][0]:.2f} to {row['spread'][1]:.2f})",
+            f"{row['compile_seconds']:.0f}",
+            f"{row['matrix_product_share']:.0%}" if "matrix_product_share" in row else "",
+        ]
+        for row in rows
+        if "ratio" in row
+    ]
+    commands = [
+        [row["work"], f"{row['seconds']:.0f}", f"{row['peak_gb']:.1f}"]
+        for row in rows
+        if "peak_gb" in row
+    ]
+    headers = ["Work", "Ours, s", "Peer, s", "Peer's time / ours", "Compile, s", "Matrix rate"]
+    tables = [(races, headers), (commands, ["Command", "Seconds", "Peak GB"])]
+    texts = [
+        tabulate(cells, names, "github", disable_numparse=True) for cells, names in tables if cells
+    ]
+    return "\n\n".join([results["machine"], *texts]) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--reference", type=Path, help="the reference models; else stand-ins are trained"
+    )
+    parser.add_argument("--cifar10", metavar="NPZ", help="CIFAR-10 in its original order")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS, help="other parts are kept"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--examples", type=int, default=32, help="for the standard suite, up to 128"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/speed.json"), help="and a .md beside it"
+    )
+    arguments = parser.parse_args()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if arguments.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+    import gbn_keras  # noqa: F401  (it sets TensorFlow up)
+    from training.cluster import Cluster
+    from training.runs.precision import cpu_has_bfloat16_units
+
+    if arguments.device == "cuda" and not Cluster().gpu_details():
+        parser.error('TensorFlow sees no GPU. Install "gbn-keras[gpu]".')
+    units = "with" if cpu_has_bfloat16_units() else "without"
+    machine = f"{_cpu_name()}, {os.cpu_count()} cores, {units} bfloat16 units; device: {Cluster().describe()}"
+    earlier = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
+    results = {
+        "machine": machine,
+        "versions": {name: metadata.version(name) for name in PACKAGES},
+        "parts": earlier["parts"] if earlier.get("machine") == machine else {},
+    }
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    for part in arguments.only:
+        results["parts"][part] = _rows(part, arguments)
+        arguments.out.write_text(json.dumps(results, indent=1) + "\n")
+        arguments.out.with_suffix(".md").write_text(table(results))
+    print(table(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Time and peak memory of whole commands, at 1 and 10 times the images."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from training.data import load_data
+
+
+def _measured(work: str, *arguments: object) -> dict[str, Any]:
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-m", *map(str, arguments)], stdout=sys.stderr
+    ) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{work} failed")
+    return {
+        "work": work,
+        "seconds": time.perf_counter() - start,
+        "peak_gb": usage.ru_maxrss / 2**20,
+    }
+
+
+def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
+    """The larger sets repeat the packaged digits."""
+    data, rows = load_data("mnist-sample"), []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        arrays = {}
+        for part, split, copies in (("train", data.train, 10), ("test", data.test, 2)):
+            arrays[f"x_{part}"] = np.tile(
+                (split.images(slice(None)) * 255).round().astype("uint8"), (copies, 1, 1, 1)
+            )
+            arrays[f"y_{part}"] = np.tile(split.labels, copies)
+        np.savez(folder / "digits.npz", allow_pickle=False, **arrays)
+        train = ("training.run", "--epochs", 1, "--suite", "none")
+        for count in (9_500, 95_000):
+            flags = (
+                "--data",
+                folder / "digits.npz",
+                "--train-examples",
+                count,
+                "--out",
+                folder / str(count),
+            )
+            rows.append(_measured(f"Training LeNet, one epoch of {count:,} images", *train, *flags))
+        for count in (200, 2000):
+            flags = ("--suite", "quick", "--examples", count, "--out", folder / f"report{count}")
+            rows.append(
+                _measured(
+                    f"quick on {count:,} images", "training.evaluate", folder / "9500", *flags
+                )
+            )
+        if cifar10:
+            flags = ("--data", cifar10, "--train-examples", 640, "--out", folder / "cifar10")
+            work = "Training ResNet-20, 10 steps with all of CIFAR-10 loaded"
+            rows.append(_measured(work, *train, "--model", "resnet20", *flags))
+    return rows
