@@ -165,7 +165,8 @@ def replica_index() -> Any:
 def sum_over_replicas(values: Any) -> Any:
     if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
         return values
-    return tf.distribute.get_replica_context().all_reduce("SUM", values)
+    # The copy is on this replica's device, as a tensor from outside the step is not.
+    return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(values))
 
 
 class Trainer(keras.Model):

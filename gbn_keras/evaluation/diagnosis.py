@@ -19,7 +19,7 @@ MASKING = "This is a sign of gradient masking: stronger attacks may lower the fi
 
 def _is_notable(count: int, examples: int) -> bool:
     """More than the luck of another random start explains."""
-    return count >= max(2, math.ceil(0.02 * examples))
+    return count >= max(3, math.ceil(0.02 * examples))
 
 
 def model_warnings(victim: Victim, images: np.ndarray, clean: float) -> list[str]:

@@ -102,6 +102,9 @@ def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
         _stage("steering", attacks.Steering(norm, radius, restarts=2 if norm == "l1" else 1)),
         _stage("steering-mixture", attacks.Steering(norm, radius, forced=False, gate_weight=4.0)),
     ]
+    if norm == "l1":
+        # In l1 the start matters most: many short runs find what a few long ones miss.
+        rest.append(_stage("apgd-restarts", attacks.APGD(norm, radius, steps=50, restarts=10)))
     rest.sort(key=lambda stage: sum(attack.cost(victim) for attack in stage.attacks))
     return [first, _one_step(norm, radius), *rest]
 

@@ -1,4 +1,7 @@
-"""What training remembers besides the classifier. It is all variables, so checkpoints hold it."""
+"""What training remembers besides the classifier. It is all variables, so checkpoints hold it.
+
+Values move between variables through NumPy, because JAX cannot give one buffer to two of them.
+"""
 
 import keras
 import numpy as np
@@ -30,11 +33,11 @@ class Clock(Memory):
         if steps_per_epoch:
             self.steps_per_epoch.assign(steps_per_epoch)
         if float(self.base_rate.numpy()) == 0:
-            self.base_rate.assign(optimizer.learning_rate)
+            self.base_rate.assign(ops.convert_to_numpy(optimizer.learning_rate))
 
     def enter_epoch(self, epoch: int) -> None:
         self.epoch.assign(epoch)
-        self.epoch_first_step.assign(self.step)
+        self.epoch_first_step.assign(self.step.numpy())
 
     def end_epoch(self) -> None:
         # A stream of unknown length has shown it now.
@@ -58,7 +61,7 @@ class Clock(Memory):
             rate = SCHEDULES[self.schedule](done) * self.base_rate
             # Outside `fit`, as in `train_on_batch`, there is no length to schedule over.
             is_known = ops.greater(self.base_rate, 0)
-            optimizer.learning_rate = ops.where(is_known, rate, optimizer.learning_rate)
+            optimizer.learning_rate = ops.where(is_known, rate, ops.copy(optimizer.learning_rate))
 
     def note_accuracy(self, accuracy: float, optimizer: keras.Optimizer) -> None:
         if self.schedule != "plateau":
@@ -99,7 +102,7 @@ class WeightAverage(_WeightCopy):
         if average != bool(self.is_in_classifier.numpy()) and self.total_weight.numpy() > 0:
             for weight, copy in self.pairs():
                 held = weight.numpy()
-                weight.assign(copy)
+                weight.assign(copy.numpy())
                 copy.assign(held)
             self.is_in_classifier.assign(float(average))
 
@@ -116,9 +119,9 @@ class BestWeights(_WeightCopy):
             self.score.assign(score)
             self.epoch_count.assign(epoch_count)
             for weight, copy in self.pairs():
-                copy.assign(weight)
+                copy.assign(weight.numpy())
 
     def restore(self) -> None:
         if self.epoch_count.numpy():
             for weight, copy in self.pairs():
-                weight.assign(copy)
+                weight.assign(copy.numpy())

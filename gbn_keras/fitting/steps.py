@@ -46,7 +46,7 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
     gradients, (loss, logits, gate_logits) = backend.weight_gradients(objective, weights, others)
     backend.apply_gradients(model.optimizer, step.usable(gradients), weights)
     for variable, before in statistics:
-        variable.assign(ops.where(ops.isfinite(variable), variable, before))
+        variable.assign(ops.where(ops.isfinite(variable), ops.copy(variable), before))
     if model.average is not None:
         model.average.update()
     model.clock.step.assign_add(1)

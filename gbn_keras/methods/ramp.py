@@ -74,8 +74,8 @@ class CleanTwin(Memory):
 
     def begin_epoch(self) -> None:
         for weight, start, twin in zip(self.originals(), self.starts, self.twins, strict=True):
-            start.assign(weight)
-            twin.assign(weight)
+            start.assign(weight.numpy())
+            twin.assign(weight.numpy())
 
     def before_update(self, step: Step, optimizer: keras.Optimizer) -> None:
         own, learned, moving = self.own_optimizer(), self._split(True), self._split(False)
@@ -83,7 +83,10 @@ class CleanTwin(Memory):
             own.learning_rate = ops.convert_to_tensor(optimizer.learning_rate)
 
         def clean_loss(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            state = [(weight, value) for (weight, _), value in zip(learned, values, strict=True)]
+            state = [
+                (each, ops.copy(each)) for each in step.learner.classifier.non_trainable_variables
+            ]
+            state += [(weight, value) for (weight, _), value in zip(learned, values, strict=True)]
             state += [(weight, ops.copy(twin)) for weight, twin in moving]
             with keras.StatelessScope(state, collect_losses=True) as scope:
                 logits = step.learner.forward(step.images, training=True)
@@ -96,7 +99,7 @@ class CleanTwin(Memory):
         )
         backend.apply_gradients(own, step.usable(gradients), twins)
         for (_, twin), values in zip(moving, statistics, strict=True):
-            twin.assign(ops.where(ops.isfinite(values), values, twin))
+            twin.assign(ops.where(ops.isfinite(values), values, ops.copy(twin)))
 
     def end_epoch(self) -> None:
         for weight, start, twin in zip(self.originals(), self.starts, self.twins, strict=True):

@@ -9,6 +9,7 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 
+import keras  # noqa: E402
 import numpy as np  # noqa: E402
 from keras import layers  # noqa: E402
 
@@ -32,8 +33,11 @@ def a_synchronized_step_equals_one_device():
     def trained(strategy):
         with strategy.scope():
             model = compiled(gated_net(synchronized=True), FixedBatch())
-        # Batches of 7, 7 and 1: the shares are uneven, and one is empty.
-        logs = model.fit(*batch(15), batch_size=7, validation_data=batch(15), verbose=0).history
+        # The last shares are uneven; then one is empty.
+        model.fit(*batch(15), batch_size=8, shuffle=False, verbose=0)
+        logs = model.fit(
+            *batch(17), batch_size=8, shuffle=False, validation_data=batch(17), verbose=0
+        ).history
         return model, logs
 
     (one, expected), (two, logs) = trained(tf.distribute.get_strategy()), trained(STRATEGY)
@@ -82,9 +86,9 @@ def the_commands_use_both(folder):
         return side_by_side([noting(job) for job in jobs], names)
 
     journal._side_by_side = watched
-    assert run.main([write_project(folder), "--out", str(folder / "run")]) == 0
+    assert run.main([write_project(folder), "--linf", "0.25", "--out", str(folder / "run")]) == 0
     assert "2 replicas" in report(folder / "run")["settings"]["device"]
-    assert len(devices) == 2
+    assert len(devices) == 2 and 0 < report(folder / "run")["union"] < 1
     assert (
         evaluate.main([str(folder / "run"), "--suite", "pgd", "--out", str(folder / "again")]) == 0
     )
@@ -92,6 +96,7 @@ def the_commands_use_both(folder):
 
 
 if __name__ == "__main__":
+    keras.utils.set_random_seed(0)
     a_synchronized_step_equals_one_device()
     statistics_stay_equal_and_finite()
     replicas_draw_different_noise()

@@ -1,0 +1,52 @@
+"""What users stored with a release opens in every later one. Never regenerate these fixtures."""
+
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from export.loading import load_model
+from tests.commands.tools import history, refused, weights
+from tests.helpers import ROOT
+from training import compare, run
+from training.recipes import read_recipe
+
+STORED = ROOT / "tests" / "fixtures" / "format-1"
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    """The stored run as it was after its first epoch."""
+    folder = shutil.copytree(STORED, tmp_path / "copy") / "run"
+    for path in [folder / "report.json", folder / "model.keras", *folder.glob("*/epoch-00002*")]:
+        path.unlink()
+    return folder
+
+
+def test_the_gated_model_gives_its_recorded_logits():
+    images = np.load(STORED / "data.npz")["x_test"] / np.float32(255)
+    classifier = keras.saving.load_model(STORED / "run" / "model.keras")
+    np.testing.assert_allclose(classifier(images), np.load(STORED / "logits.npy"), atol=1e-5)
+    assert load_model(STORED / "run").metadata.threat == {"linf": 0.15}
+
+
+def test_the_recipe_and_the_report_open(capsys):
+    recipe = read_recipe(STORED / "run" / "config.toml")
+    assert (recipe.method, recipe.radii, recipe.averaging) == ("gbn", {"linf": 0.15}, 0.5)
+    assert compare.main([str(STORED / "run"), "--format", "csv"]) == 0
+    assert capsys.readouterr().out.splitlines()[1].startswith("gbn,1,")
+
+
+def test_the_checkpoint_resumes_to_the_stored_model(unfinished):
+    assert run.main(["--out", str(unfinished), "--resume"]) == 0
+    assert history(unfinished)[0] == history(STORED / "run")[0]
+    # Loosely: on another CPU, rounding can flip an attack's sign, and Adam magnifies that.
+    assert np.median(np.abs(weights(unfinished) - weights(STORED / "run"))) < 2e-3
+
+
+def test_a_newer_checkpoint_is_refused_by_name(unfinished, capsys):
+    (path,) = unfinished.glob("checkpoints/*")
+    np.savez(path, header=np.array(json.dumps({"format": 2})))
+    assert f"{path} has format 2" in refused(run.main, capsys, "--out", unfinished, "--resume")
