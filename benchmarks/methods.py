@@ -7,16 +7,16 @@ from pathlib import Path
 from gbn_keras.methods import METHODS
 from training import compare, run
 
-FLAGS = ["--epochs", "3", "--l1", "3", "--l2", "0.7", "--linf", "0.1", "--examples", "300"]
+FLAGS = ["--epochs", "3", "--l1", "3", "--l2", "0.7", "--linf", "0.1"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
     folder = parser.parse_args().out
-    runs = {name: ["--method", name] for name in METHODS if name not in ("pgd", "trades")}
-    for name, norm in (("trades", "linf"), ("pgd", "linf"), ("pgd", "l2"), ("pgd", "l1")):
-        runs[f"{name}-{norm}"] = ["--method", name, "--train-norms", norm]
+    runs = {name: ["--method", name] for name in METHODS}
+    for name in ("pgd", "trades"):
+        runs[name] += ["--train-norms", "linf"]
     for name, flags in runs.items():
         if status := run.main(["default", *FLAGS, *flags, "--out", str(folder / name), "--resume"]):
             return status

@@ -92,7 +92,8 @@ def main() -> int:
     numbers = [int(epoch["epoch"]) for epoch in epochs]
     print(f"{len(kills)} kills: {', '.join(f'{kills.count(phase)} {phase}' for phase in order)}")
     print(
-        f"Largest weight difference {difference:.1e}; epochs {numbers}; same report: {norms == expected_norms}"
+        f"Largest weight difference {difference:.1e}; epochs {numbers}; "
+        f"same report: {norms == expected_norms}"
     )
     is_same = difference <= 1e-5 and numbers == [1, 2, 3, 4] and norms == expected_norms
     return int(not is_same or len(kills) < arguments.kills)

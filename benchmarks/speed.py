@@ -131,7 +131,8 @@ def main() -> None:
     if arguments.device == "cuda" and not Cluster().gpu_details():
         parser.error('TensorFlow sees no GPU. Install "gbn-keras[gpu]".')
     units = "with" if cpu_has_bfloat16_units() else "without"
-    machine = f"{_cpu_name()}, {os.cpu_count()} cores, {units} bfloat16 units; device: {Cluster().describe()}"
+    machine = f"{_cpu_name()}, {os.cpu_count()} cores, {units} bfloat16 units"
+    machine += f"; device: {Cluster().describe()}"
     earlier = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     results = {
         "machine": machine,

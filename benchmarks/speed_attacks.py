@@ -26,7 +26,7 @@ def pgd_row(
     radius: float,
     rounds: int,
 ) -> dict[str, Any]:
-    """In linf, where all four take the same steps. Nobody stops early, and the peers get a traced model."""
+    """In linf, where all take the same steps. Nobody stops early; the peers get a traced model."""
     size, traced = radius / 10, tf.function(classifier)
     x, y = tf.constant(images), tf.constant(labels, "int64")
     estimator = TensorFlowV2Classifier(
