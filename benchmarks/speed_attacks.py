@@ -64,9 +64,14 @@ def pgd_row(
 
 
 def standard_row(
-    name: str, classifier: keras.Model, images: np.ndarray, labels: np.ndarray, threat: gbn.ThreatModel,
-    device: str, rounds: int,
-) -> dict[str, Any]:  # fmt: skip
+    name: str,
+    classifier: keras.Model,
+    images: np.ndarray,
+    labels: np.ndarray,
+    threat: gbn.ThreatModel,
+    device: str,
+    rounds: int,
+) -> dict[str, Any]:
     """Both sides give each norm's accuracy and the union, and skip what a norm has broken."""
     twin, unions = torch_twin(classifier).to(device), {}
 

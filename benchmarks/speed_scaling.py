@@ -40,6 +40,7 @@ def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
             )
             arrays[f"y_{part}"] = np.tile(split.labels, copies)
         np.savez(folder / "digits.npz", allow_pickle=False, **arrays)
+        flags: tuple[object, ...]
         train = ("training.run", "--epochs", 1, "--suite", "none")
         for count in (9_500, 95_000):
             flags = (

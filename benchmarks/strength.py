@@ -1,4 +1,4 @@
-"""Measures the evaluator's strength against AutoAttack. It exits with 1 if a row misses its limit."""
+"""Measures the evaluator's strength against AutoAttack. It exits with 1 on a miss."""
 
 import argparse
 import dataclasses

@@ -297,3 +297,67 @@ def test_a_black_box_is_judged_on_its_twins_examples(net):
         gbn.evaluate(box, images, labels, LINF, "quick", twin=after(ops.negative, model))
     with pytest.raises(gbn.InputError, match="without gradients"):
         gbn.evaluate(box, images, labels, LINF, "pgd")
+
+
+def test_a_twin_must_agree_in_its_logits_not_just_its_labels(net):
+    box = gbn.BlackBox(lambda batch: np.array(net[0](batch)))
+    with pytest.raises(gbn.InputError, match="twin is another model"):
+        gbn.evaluate(box, *net[1:], LINF, "none", twin=after(lambda z: 2 * z, net[0]))
+    report = gbn.evaluate(box, *net[1:], LINF, "none", twin=after(lambda z: 1.02 * z, net[0]))
+    assert mentions(report.warnings, "differ from the model's by 2.0%")
+
+
+def test_saturated_sigmoids_are_judged_by_their_logits(net, baseline):
+    report = gbn.evaluate(after(lambda z: ops.sigmoid(z + 50), net[0]), *net[1:], LINF, "pgd")
+    assert (report.clean, report.union) == (1, baseline.union)
+
+
+@pytest.mark.parametrize(
+    ("last", "kind"),
+    [
+        (lambda z: ops.sigmoid(z) / 2 + ops.sigmoid(z) / 2, "sigmoid"),
+        (lambda z: z / 50 + 0.5, "logits"),
+    ],
+)
+def test_one_output_is_told_from_its_values_where_the_graph_is_silent(last, kind):
+    model = after(last, linear_classifier(np.ones((20, 1)), np.array([-10]), SHAPE))
+    assert victim_of(model, SHAPE).output_kind == kind
+
+
+def test_a_changed_attribute_is_not_attacked_through_a_stale_trace(net, baseline):
+    model = keras.Sequential([keras.Input(SHAPE), layers.Rescaling(-1.0, 1.0), net[0]])
+    gbn.evaluate(model, *net[1:], LINF, "pgd")
+    model.layers[0].scale, model.layers[0].offset = 1.0, 0.0
+    assert gbn.evaluate(model, *net[1:], LINF, "pgd").union == baseline.union
+
+
+def test_gates_are_found_behind_a_function_and_beside_smaller_layers():
+    switch, images, labels = switch_model("hard")
+    extra = keras.Sequential([keras.Input((2,)), *map(gbn.GatedBatchNormalization, (1, 3))])
+    report = gbn.evaluate(
+        lambda x: extra(switch(x)), images, labels, gbn.ThreatModel(linf=0.1), "quick"
+    )
+    assert report.union == 0 and np.shape(report.routing["clean"]) == (2, 3)
+
+
+def test_a_model_that_always_trains_is_reported_and_left_as_it_was(net):
+    class AlwaysTraining(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = layers.BatchNormalization()
+
+        def call(self, images):
+            return self.norm(net[0](images), training=True)
+
+    model = AlwaysTraining()
+    model(net[1])
+    before = model.norm.moving_mean.numpy()
+    assert mentions(gbn.evaluate(model, *net[1:], LINF, "pgd").warnings, "others in its batch")
+    assert (model.norm.moving_mean.numpy() == before).all()
+
+
+def test_randomness_that_a_trace_would_freeze_is_detected(net):
+    def noisy(images):
+        return net[0](images) + np.random.normal(size=3).astype("float32")
+
+    assert mentions(gbn.evaluate(noisy, *net[1:], LINF, "none").warnings, "random")

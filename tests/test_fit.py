@@ -76,7 +76,8 @@ def test_fit_logs_and_works_with_stock_callbacks(tmp_path):
     domains = [f"{name}_accuracy" for name in ("clean", "l1", "l2", "linf")]
     shared = ["loss", "accuracy", *domains]
     assert set(history) == {
-        *shared, "gate_accuracy", "learning_rate", "val_union_accuracy", *(f"val_{name}" for name in shared)
+        *shared, "gate_accuracy", "learning_rate", "val_union_accuracy",
+        *(f"val_{name}" for name in shared)
     }  # fmt: skip
     assert np.isfinite(flat_weights(model)).all()
 

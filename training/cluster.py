@@ -28,7 +28,7 @@ class Cluster:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(
                 'TF_CONFIG must be JSON like {"cluster": {"worker": ["HOST:PORT", ...]}, "task": '
-                '{"type": "worker", "index": 0}}, whose task is in its cluster. Correct or unset it.'
+                '{"type": "worker", "index": 0}}, with its task in its cluster. Mend or unset it.'
             ) from error
 
     @property

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import inspect
 import json
 import sys
 from collections.abc import Sequence
@@ -105,7 +106,10 @@ def _evaluate(
         "radii": radii,
         "suite": [settings.suite, SUITES[settings.suite].version],
         "seed": settings.seed,
-        "batch_size": settings.batch_size,
+        "imports": [
+            _file_digest(Path(inspect.getfile(sys.modules[name]))) for name in arguments.imports
+        ],
+        "release": gbn.__version__,
         "save_examples": arguments.save_examples,
     }
     is_finished = cluster.is_chief and _claim(folder, identity)
@@ -138,6 +142,11 @@ def _evaluate(
 
 
 def _hidden_gates(model: LoadedModel) -> list[str]:
+    if model.kind != "keras" and model.metadata.image_shape is None:
+        return [
+            "This export does not say whether it has gates. If it has, they are out of reach and "
+            "the figures are too high: add --twin with its Keras model."
+        ]
     if model.kind == "keras" or not model.metadata.gating:
         return []
     return [

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from gbn_keras.attacks.victim import Victim, victim_of
+from gbn_keras.attacks.victim import Victim, keeping_statistics, victim_of
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.inputs import checked_labels, expected_shape, float_images
@@ -108,13 +108,14 @@ class Attack(ABC):
         if lack := self.unavailable():
             raise InputError(f"{type(self).__name__} {lack}.")
         images = float_images(images, expected_shape(classifier))
-        victim = victim_of(classifier, images.shape[1:])
-        labels = checked_labels(labels, len(images), victim.num_classes)
-        if self.access != "black-box" and not victim.is_differentiable:
-            raise InputError(f"{type(self).__name__} needs gradients. Use a black-box attack.")
-        if self.access == "gate-aware" and not victim.num_domains:
-            raise InputError(f"{type(self).__name__} needs a classifier with gated layers.")
-        found = self.run(victim, images.reshape(len(images), -1), labels, lambda share: None)
+        with keeping_statistics(classifier):
+            victim = victim_of(classifier, images.shape[1:])
+            labels = checked_labels(labels, len(images), victim.num_classes)
+            if self.access != "black-box" and not victim.is_differentiable:
+                raise InputError(f"{type(self).__name__} needs gradients. Use a black-box attack.")
+            if self.access == "gate-aware" and not victim.num_domains:
+                raise InputError(f"{type(self).__name__} needs a classifier with gated layers.")
+            found = self.run(victim, images.reshape(len(images), -1), labels, lambda share: None)
         return found.images.reshape(images.shape)
 
     @abstractmethod

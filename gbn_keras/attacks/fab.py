@@ -25,12 +25,13 @@ class FAB(IterativeAttack):
 
     Args:
         steps: In one run.
-        targets: How many wrong classes to try, at most. The first restart begins at the image,
-            and later ones at random.
+        targets: How many wrong classes to try, at most.
+        random_start: Whether the first restart begins at random, as later ones do.
     """
 
     steps: int = 100
     targets: int = 9
+    random_start: bool = False
 
     @property
     def iterations(self) -> int:
@@ -45,7 +46,7 @@ class FAB(IterativeAttack):
 
     def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
         drawn = self.geometry.sample(problem.images, problem.radius / 2, seed)
-        return ops.where(problem.restart[:, None] > 0, drawn, problem.images)
+        return ops.where(problem.restart[:, None] + int(self.random_start) > 0, drawn, problem.images)
 
     def step(
         self, network: Network, problem: Problem, state: Tensor, index: Tensor, seed: Tensor

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
 from gbn_keras.layers.fast_paths import fast_inference
 from gbn_keras.layers.inspection import computing_in, gated_layers
+from gbn_keras.layers.routing import routing
 from gbn_keras.threat.solvers import without_nan
 
 PREDICTION_BATCH = 128
@@ -59,6 +60,7 @@ class Victim:
 
     Attributes:
         output_kind: What the classifier returns: `"logits"`, `"softmax"` or `"sigmoid"`.
+        has_exact_logits: False if they are the logarithm of probabilities, which can underflow.
         num_domains: Branches in its gated layers, or 0 if it has none that can be reached.
     """
 
@@ -68,9 +70,14 @@ class Victim:
         self._is_layer = isinstance(classifier, keras.Layer)
         self.image_shape = image_shape
         self.is_differentiable = not isinstance(classifier, BlackBox)
-        gated = gated_layers(classifier) if self._is_layer else []
-        self.num_domains = min((layer.num_domains for layer in gated), default=0)
-        self.output_kind, self.num_classes = self._inspect_outputs()
+        noise = np.random.default_rng(0).random((6, int(np.prod(image_shape))), "float32")
+        self.probes = np.concatenate([noise, noise.round(), 0 * noise[:1], 0 * noise[:1] + 1])
+        # The first call builds the classifier, and would fix the routing of a traced function.
+        self.real_outputs(self.probes[:1])
+        with routing() as seen:
+            self.real_outputs(self.probes[:1])
+        self.num_domains = max((gate.shape[-1] for gate in seen.gate_logits), default=0)
+        self._inspect_outputs()
 
     def _outputs(self, images: Tensor) -> Tensor:
         classifier: Any = self._classifier()
@@ -85,10 +92,12 @@ class Victim:
             )
         return outputs[0]
 
-    def _inspect_outputs(self) -> tuple[str, int]:
-        noise = np.random.default_rng(0).random((6, int(np.prod(self.image_shape))), "float32")
-        probes = np.concatenate([noise, noise.round(), 0 * noise[:1], 0 * noise[:1] + 1])
-        self._outputs(ops.convert_to_tensor(probes[:1]))  # builds the classifier, if need be
+    def real_outputs(self, images: np.ndarray) -> np.ndarray:
+        """From the classifier itself, uncompiled. It shares nothing with the attacks' traces."""
+        outputs = in_batches(lambda batch: self._outputs(ops.convert_to_tensor(batch)), images)
+        return outputs.reshape(len(images), -1)
+
+    def _inspect_outputs(self) -> None:
         seen = {}
 
         def trace(images: Tensor) -> Tensor:
@@ -97,13 +106,24 @@ class Victim:
             seen["is_activated"] = source is not None
             return outputs
 
-        outputs = ops.convert_to_numpy(self._compile(trace)(probes)).reshape(len(probes), -1)
-        self.has_one_output = is_binary = outputs.shape[1] == 1
-        sum_to_one = bool(np.allclose(outputs.sum(1), 1, atol=1e-3))
-        look_activated = outputs.min() >= 0 and outputs.max() <= 1 and (is_binary or sum_to_one)
-        if not (seen["is_activated"] if seen["is_known"] else look_activated):
-            return "logits", max(outputs.shape[1], 2)
-        return "softmax" if sum_to_one and not is_binary else "sigmoid", max(outputs.shape[1], 2)
+        self._first_trace = self._compile(trace)
+        outputs = in_batches(self._first_trace, self.probes).reshape(len(self.probes), -1)
+        self.has_one_output = outputs.shape[1] == 1
+        self.num_classes = max(outputs.shape[1], 2)
+        is_softmax = not self.has_one_output and np.allclose(outputs.sum(1), 1, atol=1e-3)
+        is_activated = seen["is_activated"]
+        if not seen["is_known"]:
+            if self.has_one_output and _are_probabilities(outputs):
+                # Far outside the box a logit leaves [0, 1], and a probability does not.
+                outputs = self.real_outputs(1000 * (self.probes - 0.5))
+            is_activated = _are_probabilities(outputs) and (self.has_one_output or is_softmax)
+        self.output_kind = ("softmax" if is_softmax else "sigmoid") if is_activated else "logits"
+        self.has_exact_logits = seen["is_known"] or not is_activated
+
+    def is_stale(self) -> bool:
+        """Whether the classifier has changed in a way that its traces have not followed."""
+        traced = in_batches(self._first_trace, self.probes[5:7]).reshape(2, -1)
+        return not are_alike(traced, self.real_outputs(self.probes[5:7]))
 
     def logits(self, images: Tensor) -> Tensor:
         classifier = self._classifier()
@@ -117,16 +137,16 @@ class Victim:
         return in_batches(self.compiled("logits", self.logits), images)
 
     def decisions(self, images: np.ndarray) -> np.ndarray:
-        """The class that the real model gives each image; -1 where its output is not finite.
-
-        It runs the classifier itself, uncompiled, and shares nothing with the attacks' traces.
-        """
-        outputs = in_batches(lambda batch: self._outputs(ops.convert_to_tensor(batch)), images)
-        outputs = outputs.reshape(len(images), -1)
-        if outputs.shape[1] == 1:
+        """The class that the real model gives each image; -1 where its output is not finite."""
+        outputs = self.real_outputs(images)
+        if self.has_one_output:
             classes = outputs[:, 0] > (0.5 if self.output_kind == "sigmoid" else 0)
         else:
             classes = outputs.argmax(1)
+            is_tied = (outputs == outputs.max(1, keepdims=True)).sum(1) > 1
+            if self.output_kind == "sigmoid" and is_tied.any():
+                # Saturated sigmoids tie at 1, and would hide every attack on their logits.
+                classes[is_tied] = self.predict_logits(images[is_tied]).argmax(1)
         is_usable = ~np.isnan(outputs).any(1) & np.isfinite(outputs.max(1))
         return np.where(is_usable, classes, -1).astype("int32")
 
@@ -142,6 +162,35 @@ class Victim:
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         classifier: Any = self._classifier()
         return backend.compile_function(function, classifier.variables if self._is_layer else ())
+
+
+def _are_probabilities(outputs: np.ndarray) -> bool:
+    return not ((outputs < 0) | (outputs > 1 + 1e-6)).any()
+
+
+def are_alike(outputs: np.ndarray, others: np.ndarray) -> bool:
+    """Equal up to float32 rounding."""
+    tolerance = 1e-4 * np.abs(np.nan_to_num(outputs, posinf=0, neginf=0)).max()
+    return outputs.shape == others.shape and np.allclose(
+        outputs, others, rtol=0, atol=tolerance, equal_nan=True
+    )
+
+
+@contextlib.contextmanager
+def keeping_statistics(*classifiers: Any) -> Iterator[None]:
+    """Undoes the updates of a model that calls a layer with `training=True` regardless."""
+    saved = [
+        (weight, weight.numpy())
+        for classifier in classifiers
+        if isinstance(classifier, keras.Layer)
+        for weight in classifier.non_trainable_weights
+    ]
+    try:
+        yield
+    finally:
+        for weight, before in saved:
+            if not np.array_equal(weight.numpy(), before):
+                weight.assign(before)
 
 
 def in_batches(function: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
@@ -174,14 +223,15 @@ def victim_of(classifier: Any, image_shape: tuple[int, ...]) -> Victim:
     if not callable(classifier):
         raise InputError(f"Expected a Keras classifier; got {type(classifier).__name__}.")
 
-    def traced_state() -> Hashable:
+    def structure() -> Hashable:
+        """What can change without showing on a probe."""
         if not isinstance(classifier, keras.Layer):
             return image_shape
         gatings = tuple(layer.gating for layer in gated_layers(classifier))
-        layers = tuple(map(id, getattr(classifier, "layers", ())))
-        return image_shape, gatings, layers, tuple(map(id, classifier.variables))
+        return image_shape, gatings, tuple(map(id, classifier.variables))
 
-    if classifier not in _victims or _victims[classifier][0] != traced_state():
+    known, victim = _victims.get(classifier, (None, None))
+    if victim is None or known != structure() or victim.is_stale():
         victim = Victim(classifier, image_shape)
-        _victims[classifier] = traced_state(), victim
-    return _victims[classifier][1]
+        _victims[classifier] = structure(), victim
+    return victim

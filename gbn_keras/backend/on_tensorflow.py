@@ -125,7 +125,7 @@ def before_activation(outputs: tf.Tensor) -> tuple[tf.Tensor | None, bool]:
         operation = operation.inputs[0].op
     if operation.type in ("Softmax", "Sigmoid"):
         return operation.inputs[0], True
-    return None, operation.type in ("BiasAdd", "MatMul", "AddV2")
+    return None, operation.type in ("BiasAdd", "MatMul")
 
 
 def call_host(function: Function, inputs: tf.Tensor, width: int) -> tf.Tensor:

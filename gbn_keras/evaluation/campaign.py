@@ -79,7 +79,8 @@ class Campaign:
 
     def run(self) -> None:
         for position, (stage, source) in enumerate(self.plan):
-            self._run_stage(stage, source, later=self.plan[position + 1 :])
+            if stage.follows is None or self.broken[stage.norm, stage.follows].any():
+                self._run_stage(stage, source, later=self.plan[position + 1 :])
 
     def _targets(self, stage: Stage) -> np.ndarray:
         wanted = (self.survives[stage.norm] if self.is_cascade else self.is_correct).copy()

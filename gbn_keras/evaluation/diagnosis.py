@@ -7,8 +7,9 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks import PGD, losses
-from gbn_keras.attacks.victim import Victim, in_batches
+from gbn_keras.attacks.victim import Victim, are_alike, in_batches
 from gbn_keras.backend import Tensor
+from gbn_keras.errors import InputError
 from gbn_keras.evaluation.report import AttackResult
 from gbn_keras.evaluation.suites import ONE_STEP
 from gbn_keras.layers.routing import routing
@@ -30,16 +31,50 @@ def model_warnings(victim: Victim, images: np.ndarray, clean: float) -> list[str
             "given in [0, 1], so a model that expects 0 to 255 or standardised pixels needs that "
             "step inside it. Check the order of the classes too."
         )
-    first, *others = (victim.predict_logits(images[:PROBED_EXAMPLES]) for _ in range(3))
-    tolerance = 1e-4 * np.abs(np.nan_to_num(first)).max()
-    if not all(
-        np.allclose(first, other, rtol=0, atol=tolerance, equal_nan=True) for other in others
-    ):
+    images = np.resize(images, (PROBED_EXAMPLES, images.shape[1]))
+    first, *others = (victim.real_outputs(images) for _ in range(3))
+    if not all(are_alike(first, other) for other in others):
         warnings.append(
             "The model is random: the same image gives different outputs. One pass cannot judge "
             "it, and attacks that average over its randomness may lower the figures."
         )
+    elif not are_alike(
+        first, victim.real_outputs(np.concatenate([images, victim.probes]))[: len(first)]
+    ):
+        warnings.append(
+            "An image's output depends on the others in its batch, as when batch normalization "
+            "is called with training=True. The figures hold for these batches only."
+        )
     return warnings
+
+
+def twin_warnings(judge: Victim, twin: Victim, images: np.ndarray) -> list[str]:
+    """Compares logits, since any two good models agree on the labels of clean images."""
+    images = images[:PROBED_EXAMPLES]
+    noisy = 0.7 * images + 0.3 * np.resize(judge.probes, images.shape)
+    # From the top, and only as far down as a probability can tell.
+    own, other = (
+        np.maximum(logits - logits.max(1, keepdims=True), -60)
+        for logits in (
+            each.predict_logits(np.concatenate([images, noisy])) for each in (judge, twin)
+        )
+    )
+    gap = (
+        np.abs(own - other).mean() / max(np.abs(own).mean(), 1e-30)
+        if own.shape == other.shape
+        else 1
+    )
+    if gap > 0.1:
+        raise InputError(
+            f"The twin is another model: its logits differ by {gap:.0%}. Give the Keras model "
+            "that this one was exported from."
+        )
+    if gap < 1e-3:
+        return []
+    return [
+        f"The twin's logits differ from the model's by {gap:.1%}, so its examples carry over only "
+        "in part, and the figures are too high."
+    ]
 
 
 def gradient_warnings(victim: Victim, images: np.ndarray, labels: np.ndarray) -> list[str]:
@@ -70,8 +105,8 @@ def gradient_warnings(victim: Victim, images: np.ndarray, labels: np.ndarray) ->
     found = unbounded.run(victim, images, labels, lambda share: None).images
     if standing := int((victim.decisions(found) == labels).sum()):
         warnings.append(
-            f"An unbounded attack leaves survivors: {standing} of {len(images)} images stay correct "
-            f"although PGD may change every pixel freely. {MASKING}"
+            f"An unbounded attack leaves survivors: {standing} of {len(images)} images stay "
+            f"correct although PGD may change every pixel freely. {MASKING}"
         )
     return warnings
 
@@ -120,7 +155,9 @@ def mean_routing(victim: Victim, images: np.ndarray) -> list[list[float]]:
     def probabilities(points: Tensor) -> Tensor:
         with routing() as seen:
             victim.logits(points)
-        return ops.concatenate([ops.softmax(gate) for gate in seen.gate_logits], axis=1)
+        gates = [gate for gate in seen.gate_logits if gate.shape[-1] > 1]
+        margins = [[(0, 0), (0, victim.num_domains - gate.shape[-1])] for gate in gates]
+        return ops.concatenate(list(map(ops.pad, map(ops.softmax, gates), margins)), axis=1)
 
     means = in_batches(victim.compiled("routing", probabilities), images).mean(0)
     return np.nan_to_num(means).reshape(-1, victim.num_domains).astype(float).round(4).tolist()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gbn_keras.attacks.victim import Victim, victim_of
+from gbn_keras.attacks.victim import Victim, keeping_statistics, victim_of
 from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.evaluation import diagnosis
 from gbn_keras.evaluation.campaign import Assignment, Campaign, Forgetful, Journal
@@ -51,15 +51,35 @@ def evaluate(
     if not isinstance(threat, ThreatModel):
         raise InputError(f"`threat` must be a gbn.ThreatModel; got {threat!r}.")
     images = float_images(x, expected_shape(classifier))
+    with keeping_statistics(classifier, twin):
+        judge = victim_of(classifier, images.shape[1:])
+        inside = judge if twin is None else victim_of(twin, judge.image_shape)
+        labels = checked_labels(y, len(images), judge.num_classes)
+        options = (seed, batch_size, journal or Forgetful(), verbose)
+        return _evaluate(judge, inside, images, labels, threat, suite, *options)
+
+
+def _evaluate(
+    judge: Victim,
+    inside: Victim,
+    images: np.ndarray,
+    labels: np.ndarray,
+    threat: ThreatModel,
+    suite: str,
+    seed: int,
+    batch_size: int,
+    journal: Journal,
+    verbose: bool,
+) -> Report:
+    """`inside` is the model whose gates and gradients can be reached: the twin, or the judge."""
     flat = images.reshape(len(images), -1)
-    judge = victim_of(classifier, images.shape[1:])
-    labels = checked_labels(y, len(images), judge.num_classes)
     clean = judge.decisions(flat)
     is_correct = clean == labels
-    inside = judge if twin is None else _checked_twin(twin, judge, flat, clean)
 
     chosen = SUITES[suite]
     plan, warnings = _plan(chosen, threat, judge, inside)
+    if inside is not judge:
+        warnings += diagnosis.twin_warnings(judge, inside, flat)
     if chosen.stages("linf", 1.0, judge) and {each.stage.norm for each in plan} != set(
         threat.norms
     ):
@@ -70,7 +90,7 @@ def evaluate(
     with progress_bar(verbose and bool(plan)) as on_progress:
         campaign = Campaign(
             judge, flat, labels, is_correct, plan, chosen.is_cascade, seed, batch_size,
-            journal or Forgetful(), on_progress,
+            journal, on_progress,
         )  # fmt: skip
         campaign.run()
 
@@ -112,29 +132,19 @@ def data_digest(images: np.ndarray, labels: np.ndarray) -> str:
     return digest.hexdigest()
 
 
-def _checked_twin(twin: Any, judge: Victim, images: np.ndarray, clean: np.ndarray) -> Victim:
-    inside = victim_of(twin, judge.image_shape)
-    differing = int((inside.decisions(images) != clean).sum())
-    if inside.num_classes != judge.num_classes or differing > 0.02 * len(images):
-        raise InputError(
-            f"The twin is another model: it disagrees on {differing} of {len(images)} clean "
-            "images. Give the Keras model that this one was exported from."
-        )
-    return inside
-
-
 def _plan(
     suite: Suite, threat: ThreatModel, judge: Victim, inside: Victim
 ) -> tuple[list[Assignment], list[str]]:
     """The stages that can run, and warnings about those that should and cannot."""
     plan, warnings = [], []
+    is_open = judge.is_differentiable and judge.has_exact_logits
     for norm, radius in threat.radii.items():
         for stage in suite.stages(norm, radius, inside):
             if stage.access == "gate-aware" and inside.num_domains < 2:
                 continue
             if lack := stage.attacks[0].unavailable():
                 warnings.append(f"The attack {stage.name} was skipped: it {lack}.")
-            elif stage.access == "black-box":
+            elif stage.access == "black-box" or (stage.access == "white-box" and is_open):
                 plan.append(Assignment(stage, judge))
             elif inside.is_differentiable:
                 plan.append(Assignment(stage, inside))
@@ -151,7 +161,8 @@ def _plan(
 def _notes(suite: Suite, judge: Victim, campaign: Campaign) -> list[str]:
     notes = [suite.caveat] if suite.caveat else []
     if judge.output_kind != "logits":
-        notes.append(f"The model ends in a {judge.output_kind}; the attacks used its logits.")
+        used = "its logits" if judge.has_exact_logits else "its logarithm, which can underflow"
+        notes.append(f"The model ends in a {judge.output_kind}; the attacks used {used}.")
     total = len(campaign.labels)
     for row in campaign.results:
         if row.examples < total:

@@ -16,11 +16,13 @@ class Stage:
 
     Attributes:
         most_examples: A slow stage attacks only this many, the first ones.
+        follows: It runs only if the stage of this name broke something in its norm.
     """
 
     name: str
     attacks: tuple[Attack, ...]
     most_examples: int | None = None
+    follows: str | None = None
 
     @property
     def norm(self) -> str:
@@ -106,6 +108,10 @@ def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
         # In l1 the start matters most: many short runs find what a few long ones miss.
         rest.append(_stage("apgd-restarts", attacks.APGD(norm, radius, steps=50, restarts=10)))
     rest.sort(key=lambda stage: sum(attack.cost(victim) for attack in stage.attacks))
+    if norm != "linf":
+        # Where FAB finds what APGD missed, the loss is rough, and more starts find more.
+        again = attacks.FAB(norm, radius, random_start=True, restarts=2)
+        rest.append(Stage("fab-restarts", (again,), follows="fab-t"))
     return [first, _one_step(norm, radius), *rest]
 
 

@@ -175,7 +175,9 @@ class GatedBatchNormalization(keras.Layer):
                 raise InputError(
                     f"{self.name} has domains 0 to {self.num_domains - 1}; got {orders.domains}."
                 )
-            return self._one_hot(ops.reshape(ops.cast(orders.domains, "int32"), (-1,)))
+            # An attack aims at every branch of the model, and this layer may have fewer.
+            domains = ops.minimum(ops.cast(orders.domains, "int32"), self.num_domains - 1)
+            return self._one_hot(ops.reshape(domains, (-1,)))
         if orders.temperature is not None:
             temperature = orders.temperature
             return _softmax(

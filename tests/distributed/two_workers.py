@@ -13,6 +13,10 @@ WORKERS = ["127.0.0.1:23451", "127.0.0.1:23452"]
 SET_INTERFACE_FLAGS, UP = 0x8914, 1
 
 
+def tf_config(index):
+    return json.dumps({"cluster": {"worker": WORKERS}, "task": {"type": "worker", "index": index}})
+
+
 def work(record, arguments):
     """One worker, which also notes the weights that it ended with."""
     from training import run
@@ -45,7 +49,7 @@ def conduct(folder):
             start(
                 "-m", "tests.distributed.two_workers", "work", folder / f"{index}.npy",
                 folder / "recipe.toml", "--out", folder / f"out{index}", "--resume",
-                env=ENVIRONMENT | {"TF_CONFIG": json.dumps({"cluster": {"worker": WORKERS}, "task": {"type": "worker", "index": index}})},
+                env=ENVIRONMENT | {"TF_CONFIG": tf_config(index)},
             )
             for index in range(2)
         ]  # fmt: skip

@@ -22,7 +22,7 @@ def parse_radius(value: Any) -> float:
         radius = math.nan
     if not 0 < radius < math.inf:
         raise ValueError(
-            f"must be a positive number on the [0, 1] pixel scale, such as 0.3 or 8/255; got {value}"
+            f"must be a positive number on the [0, 1] scale, such as 0.3 or 8/255; got {value}"
         )
     return radius
 
@@ -31,7 +31,7 @@ def parse_linf_radius(value: Any) -> float:
     radius = parse_radius(value)
     if radius > 1:
         raise ValueError(
-            f"of {radius:g} covers every image, as pixels are in [0, 1]; did you mean {radius:g}/255"
+            f"of {radius:g} covers all images, which are in [0, 1]; did you mean {radius:g}/255"
         )
     return radius
 
