@@ -28,7 +28,13 @@ def staged(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        yield draft
+        try:
+            yield draft
+        except OSError as error:
+            raise OSError(
+                f"Cannot write {path}: {error.strerror or error}. Nothing else was changed. Make "
+                "room or mend the disk, and try again."
+            ) from error
         # Otherwise a power cut could keep the new name and lose the contents.
         for file in filter(Path.is_file, Path(folder).rglob("*")):
             with file.open("rb+") as stream:

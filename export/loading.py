@@ -1,6 +1,7 @@
 """Opens a command's MODEL argument. Only the form that is opened imports its framework."""
 
 import argparse
+import errno
 import importlib
 import sys
 from collections.abc import Iterable
@@ -57,6 +58,10 @@ def open_as(kind: Kind, path: Path) -> LoadedModel:
     except (UsageError, MemoryError):
         raise
     except Exception as error:  # Each framework has its own many ways to fail on a bad file.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(
+                f"No room to unpack {path}: {error.strerror}. Free some disk space."
+            ) from error
         raise UsageError(
             f"Cannot open {path}, which is damaged or from another version ({brief(error)}). "
             "Copy, save or export it again."

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from export.commands import UsageError
 from export.metadata import FILE_NAME, Metadata
-from export.runner import LoadedModel, checked_image_shape, in_batches, logits_name
+from export.runner import LoadedModel, brief, checked_image_shape, in_batches, logits_name
 
 # TensorFlow sets this folder aside for other programs' files.
 _METADATA = Path("assets.extra", FILE_NAME)
@@ -21,7 +21,10 @@ def write(function: Any, path: Path, metadata: Metadata) -> None:
     archive = keras.export.ExportArchive()
     archive.add_endpoint("serve", lambda images: function(images), signature)
     archive.add_endpoint("serving_default", lambda images: {"logits": function(images)}, signature)
-    archive.write_out(str(path), verbose=False)
+    try:
+        archive.write_out(str(path), verbose=False)
+    except tf.errors.OpError as error:
+        raise OSError(brief(error)) from error
     (path / _METADATA).parent.mkdir()
     (path / _METADATA).write_text(metadata.to_json())
 

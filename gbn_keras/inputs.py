@@ -37,7 +37,7 @@ def checked_images(images: Any, shape: tuple[int | None, ...] | None = None) -> 
     if images.ndim < 2 or images.size == 0:
         raise InputError(f"Expected a batch of at least one image; got shape {images.shape}.")
     if shape is not None and len(shape) == images.ndim == 3 and shape[-1] == 1:
-        images = images[..., None] if _fits((*images.shape[1:], 1), shape) else images
+        images = images[..., None] if fits((*images.shape[1:], 1), shape) else images
     _check_layout(images.shape, shape)
     if images.dtype == np.uint8:
         return images
@@ -57,14 +57,14 @@ def checked_images(images: Any, shape: tuple[int | None, ...] | None = None) -> 
     return images.astype("float32", copy=False)
 
 
-def _fits(actual: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:
+def fits(actual: tuple[int | None, ...], shape: tuple[int | None, ...]) -> bool:
     return len(actual) == len(shape) and all(
         wanted in (None, size) for size, wanted in zip(actual, shape, strict=True)
     )
 
 
 def _check_layout(batch: tuple[int, ...], shape: tuple[int | None, ...] | None) -> None:
-    is_declared = shape is not None and _fits(batch[1:], shape)
+    is_declared = shape is not None and fits(batch[1:], shape)
     if len(batch) == 4 and batch[1] in (1, 3) and batch[3] > 4 and not is_declared:
         raise InputError(
             f"Images of shape {batch} look channels first. Make them channels last, with "

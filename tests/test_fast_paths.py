@@ -107,6 +107,19 @@ def test_a_rewritten_model_equals_the_original(make, domain, is_fused):
         assert_same(found, value_and_gradient(model, images))
 
 
+def test_only_known_narrow_models_are_compiled_whole():
+    lenet = gbn.models.lenet((16, 16, 1), 3)
+    resizing = keras.Sequential(
+        [keras.Input((20, 20, 1)), layers.Resizing(16, 16, "bicubic"), lenet]
+    )
+    wide = keras.Sequential([keras.Input((8, 8, 1)), layers.Conv2D(32, 3)])
+    answers = []
+    tf.function(
+        lambda: answers.extend(fast_paths.pays_to_fuse(m, True) for m in (lenet, resizing, wide))
+    )()
+    assert answers == [not tf.config.list_physical_devices("GPU"), False, False]
+
+
 def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch):
     def trained():
         keras.utils.set_random_seed(0)

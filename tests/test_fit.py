@@ -65,7 +65,7 @@ def test_fit_logs_and_works_with_stock_callbacks(tmp_path):
     callbacks = [
         keras.callbacks.ModelCheckpoint(tmp_path / "model.keras"),
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
-        keras.callbacks.EarlyStopping("val_union_accuracy", patience=9, mode="max"),
+        keras.callbacks.EarlyStopping("val_union_accuracy", patience=9),
         keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
     ]
     # The last batch holds one example.
@@ -313,6 +313,22 @@ def test_keep_best_restores_the_epoch_with_the_best_union():
     assert (flat_weights(classifier) == seen[0]).all()
 
 
+def test_nan_weights_never_reach_a_checkpoint(tmp_path):
+    checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras")
+    with pytest.raises(FloatingPointError, match="epoch 1"):
+        compiled(dense_net(), "vanilla", rate=np.inf).fit(
+            *batch(), callbacks=[checkpoint], verbose=0
+        )
+    assert not (tmp_path / "model.keras").exists()
+
+
+def test_a_generator_loses_no_batch_to_the_check():
+    model = compiled(dense_net(), "vanilla")
+    model.fit((batch(seed=seed) for seed in range(3)), verbose=0)
+    assert int(model.optimizer.iterations) == 3
+    assert model.metrics_names == ["loss", "clean_accuracy"]
+
+
 def test_lagging_statistics_get_a_warning():
     classifier, (images, _) = dense_net(layers.BatchNormalization(momentum=0.999)), batch(64)
     labels = np.argmax(classifier(images, training=True), 1)
@@ -334,6 +350,8 @@ def test_lagging_statistics_get_a_warning():
         (lambda: compiled(dense_net(), "pgd"), "one norm"),
         (lambda: compiled(dense_net(), "trade"), "Did you mean 'trades'"),
         (lambda: GBN(steps={"l3": 1}), "l3"),
+        (lambda: gbn.methods.TRADES(beta=-3), "negative"),
+        (lambda: compiled(gated_net()).fit((x * 255, y) for x, y in [batch()]), "255"),
         (lambda: compiled(gated_net()).fit(batch()[0] * 255, batch()[1]), "255"),
         (lambda: compiled(gated_net()).fit(batch()[0], batch()[1] + 5), "3 classes"),
         (lambda: compiled(gated_net(), GBN(keep_best=True)).fit(*batch()), "validation_data"),

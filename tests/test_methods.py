@@ -112,6 +112,9 @@ def test_mn_trains_its_gates_by_the_classification_loss_alone():
     twin = dense_net(gbn.ModeNormalization())
     expected = cross_entropy(twin(together, training=True), np.tile(data[1], 4)).mean()
     assert first_loss(methods.MN(**ONE_STEP), classifier, data) == pytest.approx(expected, rel=1e-4)
+    before = flat_weights(classifier.layers[2].gate)
+    compiled(classifier, methods.MN(**ONE_STEP)).train_on_batch(*data)
+    assert (flat_weights(classifier.layers[2].gate) != before).all()
 
 
 def highest(candidates, classifier, labels):
@@ -186,6 +189,8 @@ def test_eat_draws_each_norm_in_proportion_to_its_error():
                 model.memory.errors.numpy() == [200 + is_l1 * wrong, 600 + (not is_l1) * wrong]
             ).all()
     assert drawn_l1 / 300 == pytest.approx(0.25, abs=0.07)
+    model.fit(images, labels, epochs=2, verbose=0)
+    assert model.memory.seen.numpy().sum() == len(images)
 
 
 def test_training_apgd_nears_the_linear_optimum():
@@ -273,6 +278,9 @@ def test_pat_raises_the_loss_at_about_its_bound(is_self_bounded):
         assert (
             cross_entropy(classifier(found), labels) > cross_entropy(classifier(images), labels)
         ).all()
+    assert (
+        made_by(method, classifier, (images, (labels + 1) % 3))["perceptual"][0] == images
+    ).all()
     before = flat_weights(own)
     compiled(classifier, method).fit(images, labels, verbose=0)
     assert (flat_weights(own) == before).all()

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from export.commands import Failure, UsageError
+from export.runner import brief
 
 
 class Cluster:
@@ -94,17 +95,21 @@ class Cluster:
         return self.gather(message if self.is_chief else b"")[0]
 
     @contextlib.contextmanager
-    def reporting_lost_peers(self) -> Iterator[None]:
+    def reporting_failures(self) -> Iterator[None]:
         import tensorflow as tf
 
         try:
             yield
+        except tf.errors.ResourceExhaustedError as error:
+            raise Failure(
+                f"The device ran out of room ({brief(error)}). Lower the batch size."
+            ) from error
         except tf.errors.OpError as error:
             if self.size == 1:
                 raise
             raise Failure(
-                f"The machines lost step ({type(error).__name__}); most likely one has stopped. "
-                "Start them all again with --resume."
+                f"The machines lost step ({type(error).__name__}: {brief(error)}). If one has "
+                "stopped, start them all again with --resume."
             ) from error
 
     def say(self, text: str) -> None:

@@ -70,7 +70,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 raise UsageError(f"{folder} is not empty. Choose another --out.")
             stack.enter_context(folders.locked(folder))
         import_modules(arguments.imports)
-        with cluster.reporting_lost_peers():
+        with cluster.reporting_failures():
             _evaluate(arguments, settings, has_radii, cluster)
 
 

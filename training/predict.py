@@ -35,6 +35,8 @@ def _run(arguments: argparse.Namespace) -> None:
     import_modules(arguments.imports)
     model = load_model(arguments.model)
     height, width, channels = image_shape_for(model)
+    if height and size[0] and [height, width] != size:
+        raise UsageError(f"{model.path} takes {height}x{width} images. Leave out --image-size.")
     height, width = height or size[0], width or size[1]
     if not height or not width:
         raise UsageError(f"{model.path} takes images of any size. Choose one with --image-size.")

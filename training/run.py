@@ -14,8 +14,8 @@ from training import folders
 from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
 from training.recipes import Recipe, from_toml, packaged_names, to_toml
-from training.recipes.schema import NORMS, PRECISIONS
-from training.runs.folder import recipe_for, refuse_if_taken
+from training.recipes.schema import ARCHITECTURES, NORMS, PRECISIONS
+from training.runs.folder import claimed, recipe_for, refuse_if_taken
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--model",
         metavar="M",
-        help="lenet, resnet20, resnet34, vgg16, wide_resnet; or a .keras file or run to fine-tune",
+        help=f"{', '.join(ARCHITECTURES)}; or a .keras file or run to fine-tune",
     )
     parser.add_argument(
         "--method",
@@ -62,7 +62,15 @@ def _run(arguments: argparse.Namespace) -> None:
                 stack.enter_context(folders.locked(folder))
                 refuse_if_taken(folder, arguments.resume)
                 flags = {key: getattr(arguments, key, None) for key in Recipe.model_fields}
-                recipe = recipe_for(folder, arguments.recipe, flags)
+                if arguments.resume and not folders.contents(folder):
+                    if not arguments.recipe and all(value is None for value in flags.values()):
+                        raise UsageError(
+                            f"There is no run in {folder} to resume. Check the path, or repeat "
+                            "the run's recipe and flags."
+                        )
+                    cluster.say(f"There is no run in {folder} yet; starting it.")
+                if recipe := recipe_for(folder, arguments.recipe, flags):
+                    stack.enter_context(claimed(folder, recipe))
         except UsageError:
             cluster.from_chief(b"refused")
             raise
@@ -85,7 +93,7 @@ def _train(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -
     import_modules(imports)
     from training.runs.pipeline import carry_out
 
-    with cluster.reporting_lost_peers():
+    with cluster.reporting_failures():
         carry_out(recipe, folder, cluster, data)
 
 

@@ -46,7 +46,9 @@ class FAB(IterativeAttack):
 
     def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
         drawn = self.geometry.sample(problem.images, problem.radius / 2, seed)
-        return ops.where(problem.restart[:, None] + int(self.random_start) > 0, drawn, problem.images)
+        return ops.where(
+            problem.restart[:, None] + int(self.random_start) > 0, drawn, problem.images
+        )
 
     def step(
         self, network: Network, problem: Problem, state: Tensor, index: Tensor, seed: Tensor

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import keras
+import numpy as np
 
 # Clean validation accuracy this far below training accuracy is not ordinary overfitting.
 SUSPICIOUS_GAP = 0.2
@@ -41,6 +42,13 @@ class EpochKeeper(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.on_test_begin()
         model = self.model
+        # Raising here comes before a later callback can save the bad state over a good one.
+        if not model.stop_training and not all(
+            np.isfinite(each).all() for each in model.classifier.get_weights()
+        ):
+            raise FloatingPointError(
+                f"The weights became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
+            )
         if "val_union_accuracy" in logs:
             model.clock.note_accuracy(logs["val_clean_accuracy"], model.optimizer)
             if model.best is not None:

@@ -1,5 +1,7 @@
 """Checks the data given to `fit` and `evaluate`, and shuffles arrays anew each epoch."""
 
+import inspect
+import itertools
 from typing import Any
 
 import keras
@@ -35,14 +37,17 @@ def is_array(data: Any) -> bool:
     return isinstance(data, np.ndarray | list) or keras.ops.is_tensor(data)
 
 
-def first_batch(data: Any) -> tuple[Any, Any] | None:
-    """The first images and labels of a data set; None where looking would use them up."""
+def peek(data: Any) -> tuple[tuple[Any, Any] | None, Any]:
+    """The first images and labels of a data set of a known kind, and the data set, still whole."""
     if isinstance(data, keras.utils.PyDataset):
         batch = data[0]
     elif hasattr(data, "as_numpy_iterator"):
         batch = next(data.as_numpy_iterator(), None)
+    elif inspect.isgenerator(data):
+        batch = next(data, None)
+        data = (each for each in itertools.chain([batch], data))
     else:
-        return None
+        return None, data
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError("The data set must yield batches of (images, labels), and at least one.")
-    return batch[0], batch[1]
+    return (batch[0], batch[1]), data

@@ -63,7 +63,7 @@ class AdversarialModel(backend.Trainer):
         self.clock = Clock(method.schedule)
         names = ("clean", *threat.norms, "adversarial", "union", "gate")
         self.accuracies = {
-            name: keras.metrics.Mean(f"{name}_accuracy", "float32") for name in names
+            name: keras.metrics.Accuracy(f"{name}_accuracy", "float32") for name in names
         }
         shape = expected_shape(classifier)
         if shape is not None and None not in shape:
@@ -147,12 +147,17 @@ class AdversarialModel(backend.Trainer):
     def validate(self, data: Any) -> dict[str, Tensor]:
         return steps.validate(self, data)
 
+    def _unused_metrics(self) -> list[str]:
+        """Training and validation each fill only some of the accuracies."""
+        return [metric.name for metric in self.accuracies.values() if not metric.count.numpy()]
+
+    @property
+    def metrics_names(self) -> list[str]:
+        return [name for name in super().metrics_names if name not in self._unused_metrics()]
+
     def get_metrics_result(self) -> dict[str, Any]:
         results = super().get_metrics_result()
-        if backend.is_tracing(results):
-            return results
-        # Training and validation each fill only some of the accuracies.
-        unused = [mean.name for mean in self.accuracies.values() if not mean.count.numpy()]
+        unused = [] if backend.is_tracing(results) else self._unused_metrics()
         return {name: value for name, value in results.items() if name not in unused}
 
     def fit(
@@ -190,7 +195,7 @@ class AdversarialModel(backend.Trainer):
         if isinstance(validation_data, tuple | list):
             validation_data = (*self._checked(*validation_data[:2]), *validation_data[2:])
         elif validation_data is not None:
-            self._checked(validation_data, None)
+            validation_data, _ = self._checked(validation_data, None)
         elif self.method.keep_best or self.method.schedule == "plateau":
             raise InputError("`keep_best` and the plateau schedule need `validation_data`.")
         return super().fit(
@@ -215,7 +220,8 @@ class AdversarialModel(backend.Trainer):
     def _checked(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Checks arrays whole, and a data set's first batch."""
         if not feeding.is_array(x):
-            if batch := feeding.first_batch(x):
+            batch, x = feeding.peek(x)
+            if batch:
                 self._checked(*batch)
             return x, y
         if y is None:

@@ -17,15 +17,27 @@ from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.layers import tiling
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
+from gbn_keras.layers.gates import ChannelStatistics, SharedGate
 from gbn_keras.layers.inspection import all_layers
+from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import current_routing
 
 # Measured: up to here, tiles under XLA beat the convolution kernels.
 NARROW_INPUT, NARROW_OUTPUT = 8, 16
-_CONVOLUTIONS = (
-    layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.Conv2DTranspose,
-    layers.DepthwiseConv2D, layers.SeparableConv2D,
+# Known to compile under XLA, gradients included. Any other layer keeps a model off that path.
+_FUSABLE = (
+    layers.InputLayer, layers.Conv2D, layers.Dense, layers.BatchNormalization, layers.MaxPooling2D,
+    layers.AveragePooling2D, layers.GlobalAveragePooling2D, layers.ZeroPadding2D, layers.Flatten,
+    layers.Reshape, layers.Activation, layers.ReLU, layers.LeakyReLU, layers.Softmax, layers.Add,
+    layers.Dropout, layers.Rescaling, layers.Normalization, keras.Sequential,
+    GatedBatchNormalization, ModeNormalization, SharedGate, ChannelStatistics,
 )  # fmt: skip
+
+
+def _is_fusable(layer: keras.Layer) -> bool:
+    if isinstance(layer, keras.Function):
+        return all(isinstance(operation, keras.Layer) for operation in layer.operations)
+    return type(layer) in _FUSABLE
 
 
 def _is_plain_convolution(layer: keras.Layer) -> bool:
@@ -56,12 +68,12 @@ def pays_to_fuse(model: keras.Layer, uses_gates: bool) -> bool:
         gates = [layer.gate for layer in inside if getattr(layer, "gate", None) is not None]
         skipped = {id(layer) for gate in gates for layer in all_layers(gate)}
         inside = [layer for layer in inside if id(layer) not in skipped]
-    convolutions = [layer for layer in inside if isinstance(layer, _CONVOLUTIONS)]
+    convolutions = [layer for layer in inside if isinstance(layer, layers.Conv2D)]
     return (
         backend.uses_cpu_kernels()
         and bool(convolutions)
         and all(_is_narrow(layer) and layer.filters <= NARROW_OUTPUT for layer in convolutions)
-        and all(layer.supports_jit for layer in inside)
+        and all(map(_is_fusable, inside))
     )
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gbn_keras.methods.step import Step
 
 DEFAULT_STEPS = 10
+_NOT_NEGATIVE = ("warmup_epochs", "beta", "bound", "pairing")
 
 
 class Examples(NamedTuple):
@@ -110,8 +111,10 @@ class Method(ABC):
             raise InputError("`early_stop` is an option of PGD. Leave it out with APGD.")
         if not 0 <= self.averaging < 1:
             raise InputError(f"`averaging` is a decay from 0 up to 1; got {self.averaging}.")
-        if not self.warmup_epochs >= 0:
-            raise InputError(f"`warmup_epochs` cannot be negative; got {self.warmup_epochs}.")
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in _NOT_NEGATIVE and not value >= 0:
+                raise InputError(f"`{field.name}` cannot be negative; got {value}.")
 
     @abstractmethod
     def examples(self, step: "Step") -> dict[str, Examples]:

@@ -12,6 +12,7 @@ from gbn_keras.attacks.losses import margin
 from gbn_keras.attacks.victim import ascent, to_logits
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
+from gbn_keras.inputs import expected_shape, fits
 from gbn_keras.methods.base import Examples, Memory, Method
 from gbn_keras.methods.step import Step
 from gbn_keras.threat import L2
@@ -98,6 +99,12 @@ class Perception(Memory):
     def __init__(self, classifier: keras.Model, feature_model: keras.Model | None) -> None:
         super().__init__()
         self.feature_model: Any = feature_model
+        needed, given = expected_shape(classifier), expected_shape(feature_model)
+        if needed and given and not fits(needed, given):
+            raise InputError(
+                f"The feature model takes images of shape {given}, and the classifier {needed}. "
+                "Give it the classifier's shape."
+            )
         tapped = _tapped(classifier) if feature_model is None else None
 
         def perceive(images: Tensor) -> tuple[list[Tensor], Tensor]:

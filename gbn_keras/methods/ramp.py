@@ -25,7 +25,8 @@ class RAMP(Method):
         pairing: The weight of KL(linf prediction || l1 prediction), which is averaged over the
             examples that survive linf.
         projection: Whether each epoch ends by blending in the part of a clean epoch that agrees
-            with it.
+            with it. With `averaging`, the average follows the steps, and so sees each blend only
+            in the next epoch.
     """
 
     attack: str = "apgd"

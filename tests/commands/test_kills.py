@@ -18,7 +18,11 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     )
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert run.main([recipe, "--out", str(whole)]) == 0
-    command = ["-m", "training.run", recipe, "--out", broken, "--resume"]
+    process = start("-m", "training.run", recipe, "--out", broken)
+    wait_for(process, broken, "config.toml")
+    process.kill()
+    finish(process, -signal.SIGKILL)
+    command = ["-m", "training.run", "--out", broken, "--resume"]
 
     process = start(*command)
     wait_for(process, broken, "checkpoints/epoch-0000[1-9]*")

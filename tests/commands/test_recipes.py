@@ -11,7 +11,15 @@ from gbn_keras.evaluation.suites import SUITES
 from gbn_keras.methods.schedules import SCHEDULES
 from tests.commands.tools import finish, start
 from tests.helpers import ROOT
-from training.recipes import Recipe, from_toml, overridden, packaged_names, read_recipe, to_toml
+from training.recipes import (
+    Recipe,
+    from_toml,
+    overridden,
+    packaged_names,
+    read_recipe,
+    schema,
+    to_toml,
+)
 from training.runs.assembly import make_method
 
 
@@ -59,6 +67,7 @@ def test_the_schema_and_the_manual_know_every_name():
         return set(typing.get_args(Recipe.model_fields[key].annotation))
 
     assert (choices("suite"), choices("schedule")) == (set(SUITES), set(SCHEDULES))
+    assert set(schema.ARCHITECTURES) == set(gbn.models.ARCHITECTURES)
     manual = (ROOT / "docs" / "training.md").read_text()
     assert [
         key for key in [*Recipe.model_fields, *gbn.methods.METHODS] if f"`{key}`" not in manual

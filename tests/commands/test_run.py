@@ -12,6 +12,8 @@ import pytest
 from PIL import Image
 
 import gbn_keras as gbn
+from export.commands import UsageError
+from export.loading import load_model
 from tests.commands.tools import (
     finish,
     history,
@@ -210,6 +212,39 @@ def test_a_folder_is_never_overwritten(copy, capsys):
     assert snapshot(copy) == before
 
 
+def test_changed_images_are_refused_and_the_finished_run_stays(copy, tiny, tmp_path, capsys):
+    arrays = dict(np.load(tiny.parent / "data.npz"))
+    arrays["x_train"][:3, 0, 0] += 1
+    np.savez(tmp_path / "data.npz", **arrays)
+    config = copy / "config.toml"
+    config.write_text(
+        config.read_text().replace(str(tiny.parent / "data.npz"), str(tmp_path / "data.npz"))
+    )
+    before = snapshot(copy)
+    assert "have changed" in refused(run.main, capsys, "--out", copy, "--resume", "--epochs", 3)
+    assert snapshot(copy) == before
+
+
+def test_a_model_for_any_size_keeps_the_runs_size_even_if_it_has_no_onnx_form(
+    tmp_path, monkeypatch
+):
+    def impossible(*arguments):
+        raise UsageError("No such operator.")
+
+    monkeypatch.setattr("export.onnx_writer.write", impossible)
+    recipe = write_project(tmp_path, 'method = "vanilla"\nepochs = 1\n')
+    stack = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)]
+    keras.Sequential([keras.Input((None, None, 1)), *stack]).save(tmp_path / "start.keras")
+    out = tmp_path / "out"
+    assert run.main([recipe, "--image-size", "4x5", "--suite", "none", "--out", str(out)]) == 0
+    assert (
+        load_model(out).metadata.image_shape
+        == load_model(out / "saved_model").metadata.image_shape
+        == (4, 5, 1)
+    )
+    assert "There is no model.onnx. No such operator." in report(out)["warnings"]
+
+
 def test_a_cut_checkpoint_is_named_and_the_one_before_is_used(tiny, copy, capsys):
     for name in ("report.json", "model.keras"):
         (copy / name).unlink()
@@ -283,6 +318,7 @@ def test_fine_tuning_starts_from_the_models_weights(tiny, tmp_path):
         (["--data", "./nowhere.npz"], "nowhere.npz"),
         (["--image-size", "8x8"], "at least 16x16"),
         (["--epochs", "0"], "epochs"),
+        (["--resume"], "no run"),
         (["nothing.toml"], "paper-mnist"),
     ],
 )

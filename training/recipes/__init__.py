@@ -10,7 +10,7 @@ import tomli_w
 
 from export.commands import UsageError
 from training.formats import require_known_format
-from training.recipes.schema import FORMAT, NORMS, Recipe
+from training.recipes.schema import ARCHITECTURES, FORMAT, NORMS, Recipe
 
 __all__ = ["Recipe", "from_toml", "overridden", "packaged_names", "read_recipe", "to_toml"]
 
@@ -26,6 +26,10 @@ def read_recipe(name: str | Path) -> Recipe:
     """A packaged recipe or a TOML file. Paths in a file are relative to its folder."""
     is_packaged = name in packaged_names()
     path = _FOLDER / f"{name}.toml" if is_packaged else Path(name)
+    if path.suffix == ".keras" or path.is_dir():
+        raise UsageError(
+            f"{path} is not a recipe. Give a model with --model, and images with --data."
+        )
     if not path.is_file():
         raise UsageError(
             f"There is no recipe {name}. Give a TOML file or one of {', '.join(packaged_names())}."
@@ -77,15 +81,11 @@ def _anchored(
     """Makes paths absolute, so that the stored recipe works from any folder."""
 
     def absolute(key: str, value: Any) -> Any:
-        is_name = key == "data" and value == "mnist-sample"
+        is_name = value in {"data": ("mnist-sample",), "model": ARCHITECTURES}.get(key, ())
         if folder is None or key not in only or not isinstance(value, str) or is_name:
             return value
         path = folder / Path(value).expanduser()
-        # A folder that merely shares an architecture's name is not a model.
-        is_path = (
-            path.is_file() or (path / "config.toml").exists() if key == "model" else path.exists()
-        )
-        return str(path.resolve()) if is_path else value
+        return str(path.resolve()) if path.exists() else value
 
     options = {key: absolute(key, value) for key, value in recipe.method_options.items()}
     paths = {key: absolute(key, getattr(recipe, key)) for key in ("data", "model")}

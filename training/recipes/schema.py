@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 FORMAT = 1
 NORMS = ("l1", "l2", "linf")
 SUITES = ("none", "pgd", "quick", "standard", "paper")
+ARCHITECTURES = ("lenet", "resnet20", "resnet34", "vgg16", "wide_resnet")
 PRECISIONS = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
 
 Norm = Literal["l1", "l2", "linf"]

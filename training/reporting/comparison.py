@@ -25,6 +25,7 @@ class Run:
     accuracies: dict[str, float]  # clean, each norm, union
     weights: int | None
     warnings: int
+    seed: int | None
     recipe: dict[str, Any] | None  # None for a folder that holds only an evaluation
     seconds: float | None
 
@@ -53,9 +54,7 @@ def read_run(folder: Path) -> Run:
     )
     if not path.is_file():
         raise UsageError(f"{folder} has no report.json. Give the folder of a finished run.")
-    recipe = (
-        read_recipe(config).model_dump(exclude=_NOT_PART_OF_A_METHOD) if config.is_file() else None
-    )
+    recipe = read_recipe(config) if config.is_file() else None
     try:
         report = json.loads(path.read_bytes())
         require_known_format(path, report["format"], REPORT_FORMAT)
@@ -76,7 +75,8 @@ def read_run(folder: Path) -> Run:
             {name: float(share) for name, share in shares.items() if share is not None},
             report.get("weights"),
             len(report["warnings"]),
-            recipe,
+            recipe.seed if recipe else None,
+            recipe.model_dump(exclude=_NOT_PART_OF_A_METHOD) if recipe else None,
             sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
         )
     except UsageError:
@@ -104,6 +104,9 @@ def ranked_rows(runs: list[Run]) -> list[Row]:
     groups: dict[str, list[Run]] = {}
     for run in runs:
         key = json.dumps(run.recipe, sort_keys=True) if run.recipe else str(run.folder)
+        # The same seed twice says nothing about the spread over seeds.
+        while any(other.seed == run.seed for other in groups.get(key, ())):
+            key += " again"
         groups.setdefault(key, []).append(run)
     leaders = [group[0] for group in groups.values()]
     rows = [_row(_name(group[0], leaders), group) for group in groups.values()]
