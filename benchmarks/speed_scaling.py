@@ -29,7 +29,7 @@ def _measured(work: str, *arguments: object) -> dict[str, Any]:
 
 
 def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
-    """The larger sets repeat the packaged digits."""
+    """The larger sets repeat the packaged digits. Short attacks show any other growth sooner."""
     data, rows = load_data("mnist-sample"), []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -41,7 +41,8 @@ def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
             arrays[f"y_{part}"] = np.tile(split.labels, copies)
         np.savez(folder / "digits.npz", allow_pickle=False, **arrays)
         flags: tuple[object, ...]
-        train = ("training.run", "--epochs", 1, "--suite", "none")
+        (folder / "short.toml").write_text('steps = 1\nepochs = 1\nsuite = "none"\n')
+        train = ("training.run", folder / "short.toml")
         for count in (9_500, 95_000):
             flags = (
                 "--data",
@@ -53,10 +54,10 @@ def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
             )
             rows.append(_measured(f"Training LeNet, one epoch of {count:,} images", *train, *flags))
         for count in (200, 2000):
-            flags = ("--suite", "quick", "--examples", count, "--out", folder / f"report{count}")
+            flags = ("--suite", "pgd", "--examples", count, "--out", folder / f"report{count}")
             rows.append(
                 _measured(
-                    f"quick on {count:,} images", "training.evaluate", folder / "9500", *flags
+                    f"The pgd suite on {count:,} images", "training.evaluate", folder / "9500", *flags
                 )
             )
         if cifar10:
