@@ -57,7 +57,10 @@ def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
             flags = ("--suite", "pgd", "--examples", count, "--out", folder / f"report{count}")
             rows.append(
                 _measured(
-                    f"The pgd suite on {count:,} images", "training.evaluate", folder / "9500", *flags
+                    f"The pgd suite on {count:,} images",
+                    "training.evaluate",
+                    folder / "9500",
+                    *flags,
                 )
             )
         if cifar10:

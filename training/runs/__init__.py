@@ -1,0 +1,1 @@
+"""A training run: its folder, its model, its loop and its checkpoints."""

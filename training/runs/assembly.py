@@ -1,0 +1,98 @@
+"""From a recipe to its data and its compiled model."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import keras
+
+import gbn_keras as gbn
+from export.commands import UsageError
+from export.loading import LoadedModel, load_model
+from gbn_keras.errors import require_choice
+from gbn_keras.layers.inspection import all_layers, gated_layers
+from gbn_keras.methods import METHODS, Method
+from training.data import Data
+from training.recipes import Recipe
+
+_METHOD_KEYS = {field.name for field in dataclasses.fields(Method)}
+
+
+def make_method(recipe: Recipe) -> Method:
+    require_choice("method", recipe.method, METHODS)
+    kind = METHODS[recipe.method]
+    own = {
+        field.name: field for field in dataclasses.fields(kind) if field.name not in _METHOD_KEYS
+    }
+    options: dict[str, Any] = dict(recipe.method_options)
+    for name, value in options.items():
+        if name not in own:
+            raise UsageError(
+                f"The method {recipe.method} has no option `{name}`. Its method_options are: "
+                f"{', '.join(own) or 'none'}."
+            )
+        default = own[name].default
+        if default is None:
+            options[name] = keras_model(str(value)).function
+        elif isinstance(value, str) or isinstance(value, bool) != isinstance(default, bool):
+            raise UsageError(f"`{name}` must be a value like {default}; got {value!r}.")
+    method = kind(**recipe.model_dump(include=_METHOD_KEYS, exclude_none=True), **options)
+    method.check(gbn.ThreatModel(**recipe.training_radii))
+    return method
+
+
+def starting_model(recipe: Recipe) -> LoadedModel | None:
+    """The model to fine-tune; None for an architecture's name."""
+    if recipe.model in gbn.models.ARCHITECTURES:
+        return None
+    if not Path(recipe.model).exists():
+        raise UsageError(
+            f"There is no model {recipe.model}. Give a .keras file, a run folder, or one of "
+            f"{', '.join(gbn.models.ARCHITECTURES)}."
+        )
+    return keras_model(recipe.model)
+
+
+def keras_model(path: str | Path) -> LoadedModel:
+    loaded = load_model(path)
+    if loaded.kind != "keras":
+        raise UsageError(f"{path} is an export. Give the .keras file or the run folder.")
+    return loaded
+
+
+def make_classifier(
+    recipe: Recipe, method: Method, data: Data, start: LoadedModel | None
+) -> keras.Model:
+    """Under Keras's global dtype policy, if it is new."""
+    options: dict[str, Any] = {
+        "normalization": method.normalization,
+        "num_domains": method.num_domains(gbn.ThreatModel(**recipe.training_radii)),
+        "gates": recipe.gates,
+        "gated_layers": recipe.gated_layers,
+        "gating": recipe.gating,
+    }
+    if start is None:
+        build = gbn.models.ARCHITECTURES[recipe.model]
+        return build(
+            data.image_shape, len(data.class_names), synchronized=recipe.synchronized, **options
+        )
+    classifier = start.function
+    has_modes = any(isinstance(layer, gbn.ModeNormalization) for layer in all_layers(classifier))
+    if method.normalization != "bn" and not gated_layers(classifier) and not has_modes:
+        classifier = gbn.convert(classifier, **options)
+    elif gated_layers(classifier) and (recipe.gates != "pooled" or recipe.gated_layers):
+        raise UsageError(f"{recipe.model} has its gates already. Leave out gates and gated_layers.")
+    for layer in gated_layers(classifier):
+        layer.gating = recipe.gating
+    for layer in all_layers(classifier):
+        if recipe.synchronized and hasattr(layer, "synchronized"):
+            layer.synchronized = True
+    return classifier
+
+
+def make_optimizer(recipe: Recipe) -> keras.Optimizer:
+    if recipe.optimizer == "adam":
+        return keras.optimizers.Adam(recipe.learning_rate, weight_decay=recipe.weight_decay or None)
+    # Keras decays weights outside the momentum; papers quote a decay that goes through it.
+    decay = recipe.weight_decay / (1 - recipe.momentum)
+    return keras.optimizers.SGD(recipe.learning_rate, recipe.momentum, weight_decay=decay or None)

@@ -1,0 +1,107 @@
+"""A run's whole state as one `.npz` file, written atomically and checked when read."""
+
+import dataclasses
+import io
+import json
+import sys
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from export.commands import Failure, UsageError
+from training.formats import replacing, require_known_format
+
+FORMAT = 1
+KEPT = 3
+
+
+@dataclass
+class Position:
+    """What a checkpoint holds besides variables."""
+
+    data_digest: str
+    epoch: int = 0  # finished epochs
+    batch: int = 0  # finished batches of the next one
+    seconds: float = 0.0  # spent on it
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+def _variables(model: Any) -> dict[str, Any]:
+    parts = ("classifier", "optimizer", "clock", "memory", "average", "best")
+    groups = {name: getattr(model, name) for name in parts if getattr(model, name) is not None}
+    groups |= {f"metric-{metric.name}": metric for metric in model.metrics}
+    return {
+        f"{name}/{index}": variable
+        for name, group in groups.items()
+        for index, variable in enumerate(group.variables)
+    }
+
+
+def snapshot(model: Any) -> dict[str, np.ndarray]:
+    """On several machines all must call this together, as reading a metric sums over them."""
+    return {name: np.asarray(variable.numpy()) for name, variable in _variables(model).items()}
+
+
+def write(folder: Path, arrays: dict[str, np.ndarray], position: Position) -> None:
+    folder.mkdir(exist_ok=True)
+    header = json.dumps(
+        {"format": FORMAT, "arrays": sorted(arrays), **dataclasses.asdict(position)}
+    )
+    with replacing(folder / f"epoch-{position.epoch:05}-batch-{position.batch:08}.npz") as stream:
+        np.savez(stream, allow_pickle=False, header=np.array(header), **arrays)
+    for path in sorted(folder.glob("epoch-*.npz"))[:-KEPT]:
+        path.unlink()
+
+
+def newest_intact(folder: Path) -> bytes:
+    """The newest checkpoint that passes its checksums; empty if the run has none yet."""
+    paths = sorted(folder.glob("epoch-*.npz"), reverse=True)
+    for number, path in enumerate(paths):
+        content = path.read_bytes()
+        try:
+            _, header = _unpack(content)
+        except Exception:  # A flipped bit can fail in the zip, the array header or the JSON.
+            print(
+                f"Warning: the checkpoint {path} is damaged; trying the one before.",
+                file=sys.stderr,
+            )
+            continue
+        require_known_format(path, header["format"], FORMAT)
+        for damaged in paths[:number]:
+            damaged.replace(damaged.with_suffix(".damaged"))
+        return content
+    if paths:
+        raise Failure(
+            f"Every checkpoint in {folder} is damaged. Restore one from a backup, or remove them "
+            "to train again from the start."
+        )
+    return b""
+
+
+def _unpack(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    if zipfile.ZipFile(io.BytesIO(content)).testzip():
+        raise ValueError("wrong checksum")
+    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+        arrays = dict(archive)
+    header = json.loads(arrays.pop("header").item())
+    if header["format"] <= FORMAT and header.pop("arrays") != sorted(arrays):
+        raise ValueError("missing arrays")
+    return arrays, header
+
+
+def restore(model: Any, content: bytes) -> Position:
+    arrays, header = _unpack(content)
+    variables = _variables(model)
+    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+    if shapes != {name: array.shape for name, array in arrays.items()}:
+        raise UsageError(
+            "The checkpoint does not fit the model: the data's classes, its image size or the "
+            "starting model have changed. Put them back, or choose another --out."
+        )
+    for name, variable in variables.items():
+        variable.assign(arrays[name])
+    del header["format"]
+    return Position(**header)

@@ -1,0 +1,81 @@
+"""Decides what a run folder is to hold: a new run, or more of the one that is there."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from export.commands import UsageError
+from training import folders
+from training.formats import write_text
+from training.recipes import Recipe, overridden, read_recipe, to_toml
+
+CONFIG = "config.toml"
+# The report comes first: it is what marks a run as finished.
+RESULTS = ("report.json", "report.html", "model.keras", "model.onnx", "saved_model", "evaluation")
+
+
+def refuse_if_taken(folder: Path, resume: bool) -> None:
+    if not folders.contents(folder) or (resume and (folder / CONFIG).is_file()):
+        return
+    if (folder / CONFIG).is_file():
+        raise UsageError(f"{folder} holds another run. Choose another --out, or add --resume.")
+    raise UsageError(f"{folder} is not empty and holds no run. Choose another --out.")
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, recipe: Recipe) -> Iterator[None]:
+    """Records a new run at once, so that it resumes after a kill while it is still starting.
+
+    If its input is refused before the first checkpoint, the record goes again.
+    """
+    is_new = not (folder / CONFIG).is_file()
+    if is_new:
+        store_recipe(folder, recipe)
+    try:
+        yield
+    except ValueError:
+        if is_new and not (folder / "checkpoints").exists():
+            (folder / CONFIG).unlink()
+        raise
+
+
+def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe | None:
+    """The recipe to run, or None if the folder already holds its results."""
+    if not (folder / CONFIG).is_file():
+        return overridden(read_recipe(name or "default"), flags)
+    stored = read_recipe(folder / CONFIG)
+    wanted = overridden(read_recipe(name) if name else stored, flags)
+    if wanted.precision == "auto":
+        wanted = wanted.model_copy(update={"precision": stored.precision})
+    changes = [
+        f"{key} ({before} to {getattr(wanted, key)})"
+        for key, before in stored
+        if before != getattr(wanted, key)
+        and key != "checkpoint_minutes"
+        and not (key == "epochs" and wanted.epochs > before)
+    ]
+    if changes:
+        raise UsageError(
+            f"Cannot resume {folder} with changed settings: {', '.join(changes)}. Only --epochs "
+            "may grow. Leave them as they were, or choose another --out."
+        )
+    is_finished = (folder / "report.json").is_file() and wanted.epochs == stored.epochs
+    return None if is_finished else wanted
+
+
+def store_recipe(folder: Path, recipe: Recipe) -> None:
+    """Writes `config.toml`. The results of a shorter run move aside first."""
+    folders.remove_drafts(folder)
+    if (folder / CONFIG).is_file() and (
+        before := read_recipe(folder / CONFIG).epochs
+    ) < recipe.epochs:
+        present = [folder / name for name in RESULTS if (folder / name).exists()]
+        if present:
+            names = (f"after-{before}-epochs" + "+" * count for count in itertools.count())
+            aside = next(folder / name for name in names if not (folder / name).exists())
+            aside.mkdir()
+            for path in present:
+                path.rename(aside / path.name)
+    write_text(folder / CONFIG, to_toml(recipe))

@@ -1,0 +1,205 @@
+"""The epochs of a run. Unlike `fit`, it resumes in mid-epoch and works on several machines."""
+
+import contextlib
+import csv
+import io
+import math
+import signal
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from export.commands import Failure, UsageError
+from gbn_keras import AdversarialModel, backend
+from gbn_keras.fitting.epochs import EpochKeeper, lag_warning
+from training.cluster import Cluster
+from training.data import Split, digest
+from training.data.batches import batches, reporting_bad_files
+from training.formats import write_text
+from training.recipes import Recipe
+from training.runs import checkpoints
+
+# Enough for all of CIFAR-10. Of more, an even sample tells whether the images have changed.
+DIGESTED_VALUES = 2**28
+
+
+@dataclass
+class Loop:
+    model: AdversarialModel
+    recipe: Recipe
+    train: Split
+    validation: Split
+    cluster: Cluster
+    folder: Path
+
+    def __post_init__(self) -> None:
+        self.steps = math.ceil(len(self.train) / self.recipe.batch_size)
+        self.position = self._restore()
+
+    def run(self) -> list[str]:
+        """Trains to the last epoch, from the newest checkpoint. Returns any warnings."""
+        self.keeper = EpochKeeper()
+        self.keeper.set_model(self.model)
+        self.keeper.set_params({"epochs": self.recipe.epochs, "steps": self.steps})
+        self.keeper.on_train_begin()
+        self.learn = self._on_replicas(self.model.train_step)
+        self.validate = self._on_replicas(self.model.test_step)
+        self.saved_at = time.monotonic()
+        with _noting_signals() as self.signals, reporting_bad_files():
+            while self.position.epoch < self.recipe.epochs:
+                self._epoch()
+        self._write_history()
+        self.keeper.on_train_end()
+        if self.model.best is not None:
+            self.cluster.say(f"Keeping epoch {int(self.model.best.epoch_count.numpy())}.")
+        warning = lag_warning(self.position.history[-1])
+        return [warning] if warning else []
+
+    def _restore(self) -> checkpoints.Position:
+        is_chief = self.cluster.is_chief
+        content = checkpoints.newest_intact(self.folder / "checkpoints") if is_chief else b""
+        content = self.cluster.from_chief(content)
+        stride = math.ceil(len(self.train) * math.prod(self.train.image_shape) / DIGESTED_VALUES)
+        sample = digest(self.train.take(slice(None, None, stride)))
+        fingerprint = f"{zlib.crc32(self.train.labels.tobytes()):08x}-{sample}"
+        if not content:
+            return checkpoints.Position(fingerprint)
+        position = checkpoints.restore(self.model, content)
+        if position.data_digest != fingerprint:
+            raise UsageError(
+                f"The training images in {self.recipe.data} have changed since the run began. "
+                "Put them back, or choose another --out."
+            )
+        self.cluster.say(
+            f"Resuming after {position.epoch} epoch(s) and {position.batch} batch(es)."
+        )
+        return position
+
+    def _on_replicas(self, step: Callable[[Any], Any]) -> Callable[..., Any]:
+        """Each replica takes its share of the batch. `wishes` come back summed over all."""
+        strategy = self.cluster.strategy
+        replicas = strategy.num_replicas_in_sync
+        if self.model.jit_compile:
+            step = tf.function(step, jit_compile=True)
+
+        def share(images: tf.Tensor, labels: tf.Tensor, wishes: tf.Tensor) -> Any:
+            rows = slice(backend.replica_index(), None, replicas)
+            return step((images[rows], labels[rows])), backend.sum_over_replicas(wishes)
+
+        def everywhere(*batch: tf.Tensor) -> Any:
+            return strategy.experimental_local_results(strategy.run(share, batch))[0]
+
+        return backend.compile_function(everywhere)
+
+    def _epoch(self) -> None:
+        recipe, position, model = self.recipe, self.position, self.model
+        if position.batch == 0:
+            model.reset_metrics()
+            self.keeper.on_epoch_begin(position.epoch)
+        self.keeper.is_mid_epoch = True
+        self.cluster.say(f"Epoch {position.epoch + 1}/{recipe.epochs}")
+        verbosity = (1 if sys.stdout.isatty() else 2) if self.cluster.is_chief else 0
+        bar = keras.utils.Progbar(self.steps, verbose=verbosity)
+        began = time.monotonic() - position.seconds
+        for images, labels in batches(
+            self.train,
+            recipe.batch_size,
+            seed=recipe.seed,
+            epoch=position.epoch,
+            start=position.batch,
+            crop=recipe.crop,
+            flip=recipe.flip,
+        ):
+            is_due = time.monotonic() - self.saved_at >= 60 * recipe.checkpoint_minutes
+            logs, wishes = self.learn(
+                images, labels, np.array([is_due, bool(self.signals)], "float32")
+            )
+            position.batch += 1
+            position.seconds = time.monotonic() - began
+            self._require_finite("The loss", [logs["loss"]])
+            _show(bar, position.batch, logs, finalize=False)
+            self._grant(*wishes.numpy())
+
+        logs = model.get_metrics_result()
+        logs |= {f"val_{name}": value for name, value in self._validation_logs().items()}
+        logs = {name: float(value) for name, value in logs.items()}
+        self._require_finite("A weight", model.classifier.get_weights())
+        self.keeper.on_epoch_end(position.epoch, logs)
+        _show(bar, self.steps, logs, finalize=True)
+        row = {"epoch": position.epoch + 1, **logs, "seconds": round(time.monotonic() - began, 2)}
+        self.position = checkpoints.Position(
+            position.data_digest, position.epoch + 1, history=[*position.history, row]
+        )
+        self._save()
+        self._write_history()
+        self._grant(False, any(self.cluster.gather(bytes(len(self.signals)))))
+
+    def _validation_logs(self) -> dict[str, Any]:
+        self.keeper.on_test_begin()
+        self.model.reset_metrics()
+        for batch in batches(self.validation, self.recipe.batch_size, seed=0, epoch=0):
+            self.validate(*batch, np.zeros(2, "float32"))
+        return self.model.get_metrics_result()
+
+    def _grant(self, wants_checkpoint: float, wants_stop: float) -> None:
+        if wants_checkpoint or wants_stop:
+            self._save()
+        if wants_stop:
+            raise Failure(
+                f"Stopped, with a checkpoint. Go on with: --out {self.folder} --resume",
+                status=128 + (self.signals or [signal.SIGTERM])[0],
+            )
+
+    def _save(self) -> None:
+        arrays = checkpoints.snapshot(self.model)
+        self._require_finite("A weight", list(arrays.values()))
+        if self.cluster.is_chief:
+            checkpoints.write(self.folder / "checkpoints", arrays, self.position)
+        self.saved_at = time.monotonic()
+
+    def _require_finite(self, subject: str, arrays: list[Any]) -> None:
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise Failure(
+                f"{subject} became NaN or infinite in epoch {self.position.epoch + 1}. Earlier "
+                "checkpoints are untouched. Start a new run with a lower learning_rate, or with "
+                "--precision float32."
+            )
+
+    def _write_history(self) -> None:
+        if self.cluster.is_chief:
+            text = io.StringIO()
+            writer = csv.DictWriter(text, list(self.position.history[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(self.position.history)
+            write_text(self.folder / "history.csv", text.getvalue())
+
+
+def _show(bar: keras.utils.Progbar, step: int, logs: dict[str, Any], finalize: bool) -> None:
+    bar.stateful_metrics.update(logs)
+    bar.update(step, [(name, float(value)) for name, value in logs.items()], finalize)
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Defers the first SIGINT or SIGTERM, so that the step can finish and be saved."""
+    received: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,111 @@
+"""A run from data to report. Every part can be repeated after a kill."""
+
+from pathlib import Path
+from typing import Literal
+
+import keras
+
+import gbn_keras as gbn
+from export.commands import UsageError
+from export.keras_file import save_keras
+from export.loading import load_model
+from export.metadata import Metadata
+from export.writing import export_as
+from gbn_keras.layers.inspection import computing_in
+from training import folders
+from training.cluster import Cluster
+from training.data import Data, describe_resize, hold_out, stratified_sample
+from training.model_data import data_for
+from training.recipes import Recipe
+from training.reporting.assessment import Assessment
+from training.runs import assembly
+from training.runs.folder import store_recipe
+from training.runs.loop import Loop
+from training.runs.precision import fastest_precision, training_in
+
+EXPORTS: dict[Literal["onnx", "saved_model"], str] = {
+    "saved_model": "saved_model",
+    "onnx": "model.onnx",
+}
+
+
+def carry_out(recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None) -> None:
+    """`data` is None if it must first be fitted to a starting model."""
+    keras.utils.set_random_seed(recipe.seed)
+    with cluster.strategy.scope():
+        method = assembly.make_method(recipe)
+        start = assembly.starting_model(recipe)
+        data = data or data_for(recipe.data, recipe.image_size, start)
+        classifier = assembly.make_classifier(recipe, method, data, start)
+    if recipe.precision == "auto":
+        fastest = fastest_precision(classifier, cluster.gpu_details())
+        recipe = recipe.model_copy(
+            update={"precision": cluster.from_chief(fastest.encode()).decode()}
+        )
+
+    held = min(recipe.validation_examples, max(len(data.train) // 10, 1))
+    train, validation = hold_out(data.train, held, recipe.seed)
+    train = stratified_sample(train, recipe.train_examples or len(train), recipe.seed)
+    if not len(validation) or not len(data.test):
+        raise UsageError(f"{recipe.data} has too few images to validate and test. Add more.")
+    test = data.test.take(slice(recipe.examples))
+    test_images = test.images(slice(None))
+
+    with training_in(classifier, recipe.precision):
+        with cluster.strategy.scope():
+            threat = gbn.ThreatModel(**recipe.training_radii)
+            model = gbn.AdversarialModel(classifier, threat, method, seed=recipe.seed)
+            model.build((None, *data.image_shape))
+            model.compile(assembly.make_optimizer(recipe))
+        if model.num_classes != len(data.class_names):
+            raise UsageError(
+                f"The model has {model.num_classes} classes and the data has "
+                f"{len(data.class_names)}. Give the model a last layer that fits the data."
+            )
+        # It checks the checkpoint, which must pass before a shorter run's results move aside.
+        loop = Loop(model, recipe, train, validation, cluster, folder)
+        if cluster.is_chief:
+            store_recipe(folder, recipe)
+        radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in recipe.training_radii.items())
+        cluster.say(
+            f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
+            f"Training {recipe.model} ({classifier.count_params():,} weights) with "
+            f"{recipe.method} against {radii}; recipe version {recipe.version}.\n"
+            f"Data: {recipe.data}, {len(train):,} training and {len(validation):,} validation "
+            f"images in {len(data.class_names)} classes. {describe_resize(data) or ''}".rstrip()
+        )
+        warnings = loop.run()
+
+    with computing_in(classifier, "float32"):
+        if cluster.is_chief:
+            metadata = Metadata(data.class_names, recipe.radii, data.resize_rule, data.image_shape)
+            warnings += _save_and_export(classifier, metadata, folder)
+        assessment = Assessment(
+            folder=folder,
+            cluster=cluster,
+            threat=gbn.ThreatModel(**recipe.radii),
+            suite=recipe.suite,
+            seed=recipe.seed,
+            data=recipe.data,
+            class_names=data.class_names,
+            model_path=folder / "model.keras",
+        )
+        assessment.run(classifier, test_images, test.labels, warnings=warnings)
+    if cluster.is_chief:
+        print(folders.listing(folder))
+
+
+def _save_and_export(classifier: keras.Model, metadata: Metadata, folder: Path) -> list[str]:
+    """Returns a warning for each export that the model does not allow; the run goes on."""
+    if not (folder / "model.keras").exists():
+        save_keras(classifier, folder / "model.keras", metadata)
+    # The file has plain variables, where the classifier's may be mirrored.
+    saved, warnings = load_model(folder / "model.keras").function, []
+    for kind, name in EXPORTS.items():
+        if not (folder / name).exists():
+            print(f"Exporting {name}", flush=True)
+            try:
+                export_as(kind, saved, folder / name, metadata)
+            except UsageError as error:
+                warnings.append(f"There is no {name}. {error}")
+    return warnings
