@@ -1,5 +1,6 @@
 """The training step (the paper's Algorithm 2, for any method) and the validation step."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -62,6 +63,8 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
 def validate(model: Any, data: Any) -> dict[str, Tensor]:
     """Scores the real model, gates and all, clean and under the same attacks every epoch."""
     step = make_step(model, data, -1)
+    # Validation is too short to repay XLA's compilation.
+    step.learner = dataclasses.replace(step.learner, may_fuse=False)
     logits = {"clean": step.logits(step.images)}
     for norm in model.threat.norms:
         logits[norm] = step.logits(step.run(PGD(norm, 0, steps=VALIDATION_STEPS, early_stop=True)))

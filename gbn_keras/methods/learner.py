@@ -25,6 +25,7 @@ class Learner:
     classifier: keras.Model
     image_shape: tuple[int, ...]
     gives_probabilities: bool
+    may_fuse: bool = True
     domain: int | Tensor | None = None
     is_fused: bool = False
     # XLA takes seconds to compile, so the norms and branches share one program.
@@ -45,7 +46,7 @@ class Learner:
         self, attack: GradientAttack, problem: Problem, point: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         uses_gates = self.domain is None
-        is_fused = pays_to_fuse(self.classifier, uses_gates)
+        is_fused = self.may_fuse and pays_to_fuse(self.classifier, uses_gates)
 
         def climb(domain: Any, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             network = dataclasses.replace(self, domain=domain, is_fused=is_fused)
