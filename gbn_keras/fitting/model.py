@@ -63,7 +63,7 @@ class AdversarialModel(backend.Trainer):
         self.clock = Clock(method.schedule)
         names = ("clean", *threat.norms, "adversarial", "union", "gate")
         self.accuracies = {
-            name: keras.metrics.Accuracy(f"{name}_accuracy", "float32") for name in names
+            name: keras.metrics.Mean(f"{name}_accuracy", "float32") for name in names
         }
         shape = expected_shape(classifier)
         if shape is not None and None not in shape:
@@ -198,13 +198,19 @@ class AdversarialModel(backend.Trainer):
             validation_data, _ = self._checked(validation_data, None)
         elif self.method.keep_best or self.method.schedule == "plateau":
             raise InputError("`keep_best` and the plateau schedule need `validation_data`.")
+        callbacks = keras.tree.flatten(callbacks or [])
+        for callback in callbacks:
+            # Keras knows which way is better only for the metrics given to `compile`.
+            is_accuracy = str(getattr(callback, "monitor", "")).endswith("_accuracy")
+            if is_accuracy and getattr(callback, "mode", None) == "auto":
+                callback.mode = "max"
         return super().fit(
             x,
             y,
             batch_size,
             epochs,
             verbose,
-            [EpochKeeper(), *keras.tree.flatten(callbacks or [])],
+            [EpochKeeper(), *callbacks],
             validation_split,
             validation_data,
             False,

@@ -127,7 +127,7 @@ def _logs(
     tracker = next(metric for metric in model.metrics if metric.name == "loss")
     tracker.update_state(backend.sum_over_replicas(loss), sample_weight=step.count)
     for name, values in hits:
-        model.accuracies[name].update_state(ops.ones_like(values), values)
+        model.accuracies[name].update_state(values)
     _, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
     outputs = ops.softmax(logits)[:, 1:] if model.has_one_output else logits
     results = model.compute_metrics(step.images, labels, outputs, weights)
