@@ -120,6 +120,8 @@ def test_without_a_cascade_each_attack_meets_every_image(monkeypatch):
     assert report.union == 0.3
     assert (summary["fully_attacked"]["examples"], summary["fully_attacked"]["union"]) == (4, 0)
     assert mentions(report.notes, "only the first 4 of 10")
+    printed = " ".join(str(dataclasses.replace(report, suite="paper")).split())
+    assert "linf slow 75.0% on 4 images all attacks 0.0% on 4 images" in printed
     assert summary["union_interval"] == pytest.approx(
         [stats.beta.ppf(0.025, 3, 8), stats.beta.ppf(0.975, 4, 7)]
     )

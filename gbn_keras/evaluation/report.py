@@ -96,7 +96,7 @@ class Report:
         def bounds(accuracy: float | None, examples: int = self.examples) -> list[float] | None:
             return None if accuracy is None else list(interval(accuracy, examples))
 
-        fewest = min((row.examples for row in self.attacks), default=self.examples)
+        fewest = self._fully_attacked
         fully_attacked = self._union(slice(fewest))
         return {
             "format": FORMAT,
@@ -140,6 +140,21 @@ class Report:
             "union": self._union(rows),
         }
 
+    @property
+    def _fully_attacked(self) -> int:
+        """How many images, from the first on, met every attack."""
+        return min((row.examples for row in self.attacks), default=self.examples)
+
+    def _attack_lines(self) -> list[str]:
+        """The rows of the paper's Table 5."""
+        rows = [(f"{row.norm} {row.name}", row.accuracy, row.examples) for row in self.attacks]
+        rows.append(
+            ("all attacks", self._union(slice(self._fully_attacked)) or 0, self._fully_attacked)
+        )
+        return ["Under each attack alone:"] + [
+            f"  {name:<20}{share:7.1%}  on {examples} images" for name, share, examples in rows
+        ]
+
     def __str__(self) -> str:
         rows = {"clean": self.clean}
         rows |= {f"{norm} {self.radii[norm]:.4g}": share for norm, share in self.by_norm.items()}
@@ -149,5 +164,7 @@ class Report:
         for name, share in rows.items():
             low, high = interval(share, self.examples)
             lines.append(f"  {name:<13}{share:7.1%}  ({low:.1%} to {high:.1%})")
+        if self.suite == "paper":
+            lines += self._attack_lines()
         lines += [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])

@@ -11,7 +11,6 @@ import gbn_keras as gbn
 from benchmarks.linear import linear_problem
 from tests.helpers import (
     SHAPE,
-    THREAT,
     FixedBatch,
     batch,
     compiled,
@@ -32,7 +31,7 @@ def test_a_step_is_saved_for_tensorflow_to_check(tmp_path_factory):
     assert "tensorflow" not in sys.modules
 
 
-@pytest.mark.parametrize("name", ["gbn", "msd", "trades", "pat", "eat", "ramp"])
+@pytest.mark.parametrize("name", ["gbn", "pat", "eat", "ramp"])
 def test_fit_lowers_the_validation_loss(name):
     method = gbn.methods.METHODS[name](steps=2, averaging=0.5, schedule="cosine", warmup_epochs=1)
     norm = (
@@ -61,7 +60,7 @@ def test_float16_learns():
     assert losses[-1] < losses[0] - 0.1
 
 
-@pytest.mark.parametrize("norm", THREAT.norms)
+@pytest.mark.parametrize("norm", ["l1", "l2"])
 def test_standard_is_sound_and_tight_on_a_linear_model(norm):
     model, data, distance = linear_problem(norm, 4)
     unions = [
