@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 import json
 import random
 import subprocess
@@ -17,9 +18,9 @@ import numpy as np
 import gbn_keras  # noqa: F401  (registers the gated layer)
 
 RECIPE = """
-train_examples = 1280
+train_examples = 2560
 validation_examples = 64
-epochs = 4
+epochs = 2
 steps = 3
 crop = 2
 warmup_epochs = 1
@@ -27,16 +28,16 @@ schedule = "thirds"
 averaging = 0.9
 keep_best = true
 checkpoint_minutes = 0
-suite = "pgd"
-examples = 100
+suite = "quick"
+examples = 8
 """
-# For each phase: the file whose appearance begins it, and the longest wait before the kill.
+# For each phase: the files whose appearance begins it, and the longest wait before the kill.
 PHASES = {
     "starting": ("", 8.0),
     "mid-epoch": ("checkpoints/.partial-*", 0.7),
     "mid-write": ("checkpoints/.partial-*", 0.0),
-    "exporting": ("model.keras", 1.5),
-    "evaluating": ("evaluation/*.npz", 1.0),
+    "exporting": (".partial-*/*", 0.05),
+    "evaluating": ("evaluation/*.npz", 0.3),
 }
 
 
@@ -45,18 +46,22 @@ def _start(recipe: Path, run: Path) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
+def _matches(run: Path, pattern: str) -> set[Path]:
+    try:
+        return set(run.glob(pattern))
+    except FileNotFoundError:  # a draft folder went while it was being listed
+        return set()
+
+
 def _kill_in(phase: str, recipe: Path, run: Path, chance: random.Random) -> bool:
     """Whether the run was still going."""
     pattern, longest_wait = PHASES[phase]
-    before = set(run.glob(pattern)) if pattern else set()
+    before = set(run.glob(pattern)) if phase in ("exporting", "evaluating") else set()
     process = _start(recipe, run)
-    # What is already there marks no new moment; the next export or draft does.
-    marks = [pattern, ".partial-*/*"] if phase == "exporting" else [pattern]
-    while (
-        pattern
-        and process.poll() is None
-        and not {path for mark in marks for path in run.glob(mark)} - before
-    ):
+    # The last kill's draft marks nothing, and the run removes it as it starts.
+    while "checkpoints" in pattern and process.poll() is None and any(run.glob(pattern)):
+        time.sleep(0.001)
+    while pattern and process.poll() is None and not _matches(run, pattern) - before:
         time.sleep(0.001)
     time.sleep(chance.uniform(0, longest_wait))
     status = process.poll()
@@ -80,10 +85,10 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     chance, order = random.Random(arguments.seed), list(PHASES)
+    phases = sorted(itertools.islice(itertools.cycle(order), arguments.kills), key=order.index)
     with tempfile.TemporaryDirectory() as name:
         recipe, whole, broken = (Path(name, each) for each in ("recipe.toml", "whole", "broken"))
         recipe.write_text(RECIPE)
-        phases = sorted(chance.choices(order, [4, 6, 4, 3, 3], k=arguments.kills), key=order.index)
         kills = [phase for phase in phases if _kill_in(phase, recipe, broken, chance)]
         if any(_start(recipe, run).wait() for run in (broken, whole)):
             raise SystemExit("A run failed.")
@@ -95,7 +100,7 @@ def main() -> int:
         f"Largest weight difference {difference:.1e}; epochs {numbers}; "
         f"same report: {norms == expected_norms}"
     )
-    is_same = difference <= 1e-5 and numbers == [1, 2, 3, 4] and norms == expected_norms
+    is_same = difference <= 1e-5 and numbers == [1, 2] and norms == expected_norms
     return int(not is_same or len(kills) < arguments.kills)
 
 

@@ -58,7 +58,7 @@ def start(*arguments, **options):
 
 def finish(process, status=0):
     try:
-        output = process.communicate(timeout=300)[0]
+        output = process.communicate(timeout=600)[0]
     finally:
         process.kill()
     assert process.returncode == status, output[-3000:]

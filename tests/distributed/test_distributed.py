@@ -10,8 +10,9 @@ from tests.commands.tools import ENVIRONMENT, finish, start, write_project
 ISOLATED = ["unshare", "--net", "--map-root-user"]
 
 
-def test_two_devices(tmp_path):
-    assert "all checks ran" in finish(start("-m", "tests.distributed.two_devices", tmp_path))
+@pytest.mark.parametrize("part", ["fit", "commands"])
+def test_two_devices(tmp_path, part):
+    assert "all checks ran" in finish(start("-m", "tests.distributed.two_devices", part, tmp_path))
 
 
 def test_two_workers_train_to_equal_weights_and_survive_a_kill(tmp_path):

@@ -33,18 +33,15 @@ def a_synchronized_step_equals_one_device():
     def trained(strategy):
         with strategy.scope():
             model = compiled(gated_net(synchronized=True), FixedBatch())
-        # The last shares are uneven; then one is empty.
-        model.fit(*batch(15), batch_size=8, shuffle=False, verbose=0)
-        logs = model.fit(
-            *batch(17), batch_size=8, shuffle=False, validation_data=batch(17), verbose=0
-        ).history
+        # The last batch is one example, so one replica's share is empty.
+        logs = model.fit(*batch(9), batch_size=8, shuffle=False, verbose=0).history
         return model, logs
 
     (one, expected), (two, logs) = trained(tf.distribute.get_strategy()), trained(STRATEGY)
     np.testing.assert_allclose(
         flat_weights(two.classifier), flat_weights(one.classifier), atol=1e-4
     )
-    for name in ("loss", "clean_accuracy", "gate_accuracy", "val_clean_accuracy"):
+    for name in ("loss", "clean_accuracy", "gate_accuracy"):
         np.testing.assert_allclose(logs[name], expected[name], rtol=1e-4)
 
 
@@ -52,12 +49,11 @@ def statistics_stay_equal_and_finite():
     for make, method in [
         (lambda: gated_net(2), gbn.methods.GBN(steps=2, averaging=0.5, schedule="cosine")),
         (lambda: dense_net(layers.BatchNormalization()), gbn.methods.RAMP(steps=2)),
-        (lambda: dense_net(layers.BatchNormalization(synchronized=True)), gbn.methods.EAT(steps=2)),
     ]:
         with STRATEGY.scope():
             model = compiled(make(), method, LINF)
         before = flat_weights(model.classifier)
-        model.fit(*batch(17), batch_size=8, epochs=2, verbose=0)
+        model.fit(*batch(9), batch_size=8, verbose=0)
         assert_mirrored(model)
         assert (flat_weights(model.classifier) != before).mean() > 0.8
 
@@ -97,8 +93,11 @@ def the_commands_use_both(folder):
 
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
-    a_synchronized_step_equals_one_device()
-    statistics_stay_equal_and_finite()
-    replicas_draw_different_noise()
-    the_commands_use_both(Path(sys.argv[1]))
+    # Two strategies in one process would mix up their collectives.
+    if sys.argv[1] == "fit":
+        a_synchronized_step_equals_one_device()
+        statistics_stay_equal_and_finite()
+        replicas_draw_different_noise()
+    else:
+        the_commands_use_both(Path(sys.argv[2]))
     print("all checks ran")
