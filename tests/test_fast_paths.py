@@ -1,5 +1,7 @@
 """Each fast path equals the plain one."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ import tensorflow as tf
 from keras import layers, ops
 
 import gbn_keras as gbn
+from gbn_keras.evaluation.campaign import Forgetful
 from gbn_keras.layers import fast_paths, tiling
 from gbn_keras.layers.inspection import all_layers
-from tests.helpers import batch, compiled, flat_weights
+from tests.helpers import THREAT, batch, classes, compiled, dense_net, flat_weights, gated_net
 
 
 def value_and_gradient(function, inputs):
@@ -78,6 +81,22 @@ class Own(keras.Model):
         return ops.mean(ops.relu(self.norm(features)) * features, (1, 2))
 
 
+def ported(padding):
+    """As PyTorch models are written: standardised input, and padding as a layer."""
+    return keras.Sequential(
+        [
+            keras.Input((16, 17, 3)),
+            layers.Normalization(mean=[0.2, 0.5, 0.4], variance=[0.1, 0.3, 0.0001]),
+            layers.ZeroPadding2D(padding),
+            layers.Conv2D(12, 4, 2, activation="relu"),
+            layers.ZeroPadding2D(padding),
+            layers.Conv2D(4, 3),
+            layers.BatchNormalization(),
+            layers.GlobalAveragePooling2D(),
+        ]
+    )
+
+
 @pytest.mark.parametrize(
     ("make", "domain", "is_fused"),
     [
@@ -87,6 +106,8 @@ class Own(keras.Model):
         (lambda: gbn.models.lenet((16, 17, 3), 4), None, True),
         (lambda: gbn.models.resnet20((16, 17, 3), 4, "bn"), None, False),
         (Own, None, False),
+        (lambda: ported(1), None, False),
+        (lambda: ported(((1, 1), (1, 2))), None, False),
     ],
 )
 def test_a_rewritten_model_equals_the_original(make, domain, is_fused):
@@ -131,3 +152,41 @@ def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch):
     fast = trained()
     monkeypatch.setattr(fast_paths.backend, "uses_cpu_kernels", lambda: False)
     np.testing.assert_allclose(fast, trained(), atol=1e-4)
+
+
+def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
+    classifier, (images, _) = gated_net(), batch(24)
+    task = (classifier, images, classes(classifier, images), THREAT, "pgd")
+    threads = set()
+
+    def report(has_spare_cores):
+        monkeypatch.setattr(fast_paths.backend, "has_spare_cores", lambda: has_spare_cores)
+        return gbn.evaluate(*task, journal=Watchful())
+
+    class Watchful(Forgetful):
+        def findings(self, jobs):
+            threads.add(threading.get_ident())
+            return super().findings(jobs)
+
+    together, in_turn = report(True), report(False)
+    assert len(threads) == 4
+    assert 0 < in_turn.union < 1 and together.to_dict() == in_turn.to_dict()
+    for norm in THREAT.norms:
+        np.testing.assert_array_equal(together.adversarial[norm], in_turn.adversarial[norm])
+
+
+def test_a_failure_in_one_norm_stops_the_others_and_is_raised(monkeypatch):
+    monkeypatch.setattr(fast_paths.backend, "has_spare_cores", lambda: True)
+    classifier, (images, _) = dense_net(), batch()
+    started = []
+
+    class FullDisk(Forgetful):
+        def findings(self, jobs):
+            started.extend(jobs)
+            if any(name.startswith("l2") for name in jobs):
+                raise OSError("full")
+            return super().findings(jobs)
+
+    with pytest.raises(OSError, match="full"):
+        gbn.evaluate(classifier, images, classes(classifier, images), THREAT, journal=FullDisk())
+    assert not any("square" in name for name in started)

@@ -1,6 +1,7 @@
 """A classifier as attacks see it: flattened images in, float32 logits out."""
 
 import contextlib
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -20,6 +21,9 @@ from gbn_keras.threat.solvers import without_nan
 
 PREDICTION_BATCH = 128
 MOST_COMPILED_FUNCTIONS = 128
+
+# Layers are switched to float32 and to their fast paths while they are called or traced.
+_layers_in_use = threading.RLock()
 
 
 class BlackBox:
@@ -67,7 +71,7 @@ class Victim:
     def __init__(self, classifier: Any, image_shape: tuple[int, ...]) -> None:
         self._classifier = weakref.ref(classifier)
         self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-        self._is_layer = isinstance(classifier, keras.Layer)
+        self.is_layer = isinstance(classifier, keras.Layer)
         self.image_shape = image_shape
         self.is_differentiable = not isinstance(classifier, BlackBox)
         noise = np.random.default_rng(0).random((6, int(np.prod(image_shape))), "float32")
@@ -82,8 +86,11 @@ class Victim:
     def _outputs(self, images: Tensor) -> Tensor:
         classifier: Any = self._classifier()
         images = ops.reshape(images, (-1, *self.image_shape))
-        with computing_in(classifier, "float32") if self._is_layer else contextlib.nullcontext():
-            outputs = classifier(images, training=False) if self._is_layer else classifier(images)
+        if self.is_layer:
+            with _layers_in_use, computing_in(classifier, "float32"):
+                outputs = classifier(images, training=False)
+        else:
+            outputs = classifier(images)
         outputs = keras.tree.flatten(outputs)
         if len(outputs) != 1 or len(outputs[0].shape) > 2:
             raise InputError(
@@ -126,8 +133,10 @@ class Victim:
         return not are_alike(traced, self.real_outputs(self.probes[5:7]))
 
     def logits(self, images: Tensor) -> Tensor:
-        classifier = self._classifier()
-        with fast_inference(classifier) if self._is_layer else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.is_layer:
+                stack.enter_context(_layers_in_use)
+                stack.enter_context(fast_inference(self._classifier()))
             return to_logits(self._outputs(images), self.output_kind != "logits")
 
     def climb(self, attack: Any, problem: Any, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -161,7 +170,7 @@ class Victim:
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         classifier: Any = self._classifier()
-        return backend.compile_function(function, classifier.variables if self._is_layer else ())
+        return backend.compile_function(function, classifier.variables if self.is_layer else ())
 
 
 def _are_probabilities(outputs: np.ndarray) -> bool:

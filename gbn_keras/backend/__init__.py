@@ -25,6 +25,7 @@ compile_function = _chosen.compile_function
 eagerly = _chosen.eagerly
 fold_seed = _chosen.fold_seed
 fused = _chosen.fused
+has_spare_cores = _chosen.has_spare_cores
 input_gradient = _chosen.input_gradient
 is_tracing = _chosen.is_tracing
 normal = _chosen.normal

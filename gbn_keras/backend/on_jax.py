@@ -97,6 +97,10 @@ def uses_cpu_kernels() -> bool:
     return False
 
 
+def has_spare_cores() -> bool:
+    return False
+
+
 def add_bias(features: jax.Array, bias: jax.Array) -> jax.Array:
     return features + bias
 

@@ -1,6 +1,7 @@
 """The backend functions on TensorFlow."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,7 +41,8 @@ def _with_any_batch_size(tensor: tf.Tensor) -> tf.TensorSpec:
 def fused(function: Function) -> Function:
     """Compiles elementwise work with XLA. Keep convolutions out: on a CPU it slows them.
 
-    Arguments that are classes or bools are fixed in the trace; the rest must be tensors.
+    Arguments that are classes or bools are fixed in the trace; the rest must be tensors. Here,
+    though not on JAX, integers are fixed too.
     """
     compiled = tf.function(function, jit_compile=True, autograph=False)
 
@@ -137,6 +139,15 @@ def call_host(function: Function, inputs: tf.Tensor, width: int) -> tf.Tensor:
 def uses_cpu_kernels() -> bool:
     """Whether a graph is being traced that will run on a CPU, one kernel at a time."""
     return not tf.executing_eagerly() and not tf.config.get_visible_devices("GPU")
+
+
+def has_spare_cores() -> bool:
+    """Whether the work is on a CPU, and may use more than one of its cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or int(
+        os.environ.get("TF_NUM_INTRAOP_THREADS") or 0
+    )
+    return (threads or cores or 1) > 1 and not tf.config.get_visible_devices("GPU")
 
 
 def add_bias(features: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:

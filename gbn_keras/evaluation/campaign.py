@@ -5,6 +5,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -55,6 +56,7 @@ class Campaign:
     Attributes:
         judge: The model whose answers decide.
         on_progress: Told a label, the work done and the work left, in passes through the model.
+        is_concurrent: Whether the norms run side by side. Their results do not depend on it.
     """
 
     judge: Victim
@@ -67,6 +69,7 @@ class Campaign:
     batch_size: int
     journal: Journal
     on_progress: Callable[[str, float, float], None]
+    is_concurrent: bool = False
 
     def __post_init__(self) -> None:
         norms = dict.fromkeys(stage.norm for stage, _ in self.plan)
@@ -74,13 +77,45 @@ class Campaign:
         self.adversarial = {norm: self.images.copy() for norm in norms}
         self.broken: dict[tuple[str, str], np.ndarray] = {}
         self.without_start: dict[tuple[str, str], int] = {}
-        self.results: list[AttackResult] = []
-        self.work_done = 0.0
+        self._results: dict[str, list[AttackResult]] = {norm: [] for norm in norms}
+        self._plans = {norm: [a for a in self.plan if a.stage.norm == norm] for norm in norms}
+        self._work_done = dict.fromkeys(norms, 0.0)
+        self._work_left = {norm: self._most_work(plan) for norm, plan in self._plans.items()}
+        self._is_cancelled = False
+
+    @property
+    def results(self) -> list[AttackResult]:
+        return [row for rows in self._results.values() for row in rows]
 
     def run(self) -> None:
-        for position, (stage, source) in enumerate(self.plan):
-            if stage.follows is None or self.broken[stage.norm, stage.follows].any():
-                self._run_stage(stage, source, later=self.plan[position + 1 :])
+        if not self.is_concurrent or len(self._plans) < 2:
+            for norm in self._plans:
+                self._run_norm(norm)
+            return
+        with ThreadPoolExecutor(len(self._plans)) as threads:
+            try:
+                runs = [threads.submit(self._run_norm, norm) for norm in self._plans]
+                for finished in wait(runs, return_when=FIRST_EXCEPTION).done:
+                    finished.result()
+            finally:
+                self._is_cancelled = True
+
+    def _run_norm(self, norm: str) -> None:
+        plan = self._plans[norm]
+        for position, (stage, source) in enumerate(plan):
+            if stage.follows is None or self.broken[norm, stage.follows].any():
+                self._run_stage(stage, source, later=plan[position + 1 :])
+        self._work_left[norm] = 0.0
+
+    def _most_work(self, plan: list[Assignment]) -> float:
+        """Images that fall on the way are spared the rest."""
+        return float(
+            sum(
+                attack.cost(victim) * self._targets(stage).sum()
+                for stage, victim in plan
+                for attack in stage.attacks
+            )
+        )
 
     def _targets(self, stage: Stage) -> np.ndarray:
         wanted = (self.survives[stage.norm] if self.is_cascade else self.is_correct).copy()
@@ -92,12 +127,9 @@ class Campaign:
         broken = np.zeros_like(targets)
         before = int(self.survives[stage.norm].sum())
         for number, attack in enumerate(stage.attacks):
-            # At most this much: images that fall on the way are spared the rest.
-            work_later = sum(
-                each.cost(victim) * self._targets(coming).sum()
-                for coming, victim in later
-                for each in coming.attacks
-            ) + targets.sum() * sum(each.cost(source) for each in stage.attacks[number + 1 :])
+            work_later = self._most_work(later) + targets.sum() * sum(
+                each.cost(source) for each in stage.attacks[number + 1 :]
+            )
             name = f"{stage.norm}-{stage.name}-{number}"
             rows = np.flatnonzero(targets & ~broken)
             for finding in self._attack(name, stage, attack, source, rows, float(work_later)):
@@ -105,7 +137,7 @@ class Campaign:
                 self.without_start[key] = self.without_start.get(key, 0) + finding.without_start
         count = min(stage.most_examples or len(targets), len(targets))
         self.broken[key] = broken
-        self.results.append(
+        self._results[stage.norm].append(
             AttackResult(
                 *key,
                 access=stage.access,
@@ -125,7 +157,7 @@ class Campaign:
         rows: np.ndarray,
         later: float,
     ) -> list[Finding]:
-        cost, start, label = attack.cost(source), self.work_done, f"{stage.norm} {stage.name}"
+        norm, cost, start = stage.norm, attack.cost(source), self._work_done[stage.norm]
         size = min(PIECE, max(math.ceil(len(rows) / self.journal.slots), 1))
         pieces = {
             f"{name}-{zlib.crc32(rows[at : at + size].astype('int64').data):08x}-{at}": rows[
@@ -139,9 +171,14 @@ class Campaign:
             piece = pieces[key]
 
             def on_progress(share: float) -> None:
+                if self._is_cancelled:
+                    raise CancelledError
                 progress[key] = share * len(piece)
                 done = sum(progress.values())
-                self.on_progress(label, start + cost * done, later + cost * (len(rows) - done))
+                self._work_done[norm] = start + cost * done
+                self._work_left[norm] = later + cost * (len(rows) - done)
+                totals = (sum(work.values()) for work in (self._work_done, self._work_left))
+                self.on_progress(f"{norm} {stage.name}", *totals)
 
             seed = zlib.crc32(f"{self.seed}-{key}".encode())
             batch_size = min(attack.batch_size, self.batch_size)
@@ -150,9 +187,7 @@ class Campaign:
             wins = self._check(attack, piece, outcome.images)
             return Finding(piece[wins], outcome.images[wins], outcome.without_start)
 
-        findings = self.journal.findings({key: functools.partial(job, key) for key in pieces})
-        self.work_done += cost * sum(progress.values())
-        return findings
+        return self.journal.findings({key: functools.partial(job, key) for key in pieces})
 
     def _check(self, attack: Attack, rows: np.ndarray, found: np.ndarray) -> np.ndarray:
         return is_adversarial(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gbn_keras import backend
 from gbn_keras.attacks.victim import Victim, keeping_statistics, victim_of
 from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.evaluation import diagnosis
@@ -39,7 +40,7 @@ def evaluate(
         threat: The norms and radii.
         suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"` or `"none"`.
         seed: The same seed and batch size give the same report.
-        batch_size: The most images attacked at once. Lower it if memory runs out.
+        batch_size: The most images attacked at once in each norm. Lower it if memory runs out.
         twin: The Keras model that `classifier` was exported from. Attacks that `classifier` does
             not allow run on the twin, and `classifier` judges their examples.
         verbose: Whether to show progress and the time left on standard error.
@@ -90,7 +91,7 @@ def _evaluate(
     with progress_bar(verbose and bool(plan)) as on_progress:
         campaign = Campaign(
             judge, flat, labels, is_correct, plan, chosen.is_cascade, seed, batch_size,
-            journal, on_progress,
+            journal, on_progress, _can_overlap(judge, inside, journal),
         )  # fmt: skip
         campaign.run()
 
@@ -122,6 +123,14 @@ def _evaluate(
             if inside.num_domains > 1 and len(points)
         },
     )
+
+
+def _can_overlap(judge: Victim, inside: Victim, journal: Journal) -> bool:
+    """One attack leaves a CPU's cores idle between kernels, and another norm's can fill them.
+
+    A user's function may not be safe in threads, and several devices must keep in step.
+    """
+    return judge.is_layer and inside.is_layer and journal.slots == 1 and backend.has_spare_cores()
 
 
 def data_digest(images: np.ndarray, labels: np.ndarray) -> str:

@@ -6,6 +6,7 @@ subclassed ones too, and the layers are as before afterwards.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
@@ -101,10 +102,16 @@ class _Rewriter:
         self.is_fused = is_fused
         # Each linear convolution's output, and how to compute it again with other weights.
         self.convolved: list[tuple[Tensor, keras.Layer, Tensor]] = []
+        # Each ZeroPadding2D's output, the layer, and its input.
+        self.padded: list[tuple[Tensor, keras.Layer, Tensor]] = []
 
     def replacement(self, layer: keras.Layer) -> Callable[..., Tensor] | None:
         if _is_plain_convolution(layer):
             return functools.partial(self._convolution, layer)
+        if type(layer) is layers.ZeroPadding2D and layer.data_format == "channels_last":
+            return functools.partial(self._padding, layer)
+        if type(layer) is layers.Normalization and not layer.invert and not self.is_fused:
+            return functools.partial(_standardization, layer)
         if _is_plain_pooling(layer) and self.is_fused:
             return tiling.max_pool_2x2
         if (
@@ -114,15 +121,29 @@ class _Rewriter:
             return functools.partial(self._normalization, layer)
         return None
 
+    def _padding(self, layer: keras.Layer, inputs: Tensor) -> Tensor:
+        self.padded.append((type(layer).call(layer, inputs), layer, inputs))
+        return self.padded[-1][0]
+
+    def _unpadded(self, convolution: keras.Layer, inputs: Tensor) -> tuple[Tensor, str]:
+        """Lets the convolution do the padding before it, where that is its "same" padding."""
+        for outputs, layer, before in self.padded:
+            sizes = tuple(before.shape[1:3])
+            if outputs is inputs and convolution.padding == "valid" and None not in sizes:
+                same = map(tiling.same_padding, sizes, convolution.kernel_size, convolution.strides)
+                if tuple(same) == tuple(map(tuple, layer.padding)):
+                    return before, "same"
+        return inputs, convolution.padding
+
     def _convolve(self, layer: keras.Layer, inputs: Tensor, kernel: Tensor, bias: Any) -> Tensor:
-        convolve = ops.conv
+        convolve, (inputs, padding) = ops.conv, self._unpadded(layer, inputs)
         if _is_narrow(layer) and None not in tuple(inputs.shape[1:]):
             convolve = (
                 tiling.tiled_convolution
                 if self.is_fused
                 else tiling.convolution_with_tiled_gradient
             )
-        outputs = convolve(inputs, ops.cast(kernel, inputs.dtype), layer.strides, layer.padding)
+        outputs = convolve(inputs, ops.cast(kernel, inputs.dtype), layer.strides, padding)
         return outputs if bias is None else backend.add_bias(outputs, ops.cast(bias, inputs.dtype))
 
     def _convolution(self, layer: keras.Layer, inputs: Tensor) -> Tensor:
@@ -143,6 +164,20 @@ class _Rewriter:
         if convolution.bias is not None:
             shift += ops.cast(convolution.bias, "float32") * scale
         return ops.cast(self._convolve(convolution, before, kernel, shift), layer.compute_dtype)
+
+
+def _standardization(layer: keras.Layer, inputs: Tensor) -> Tensor:
+    """On whole images, because broadcasting along a few channels is slow."""
+    shape = tuple(inputs.shape[1:])
+    if None in shape:
+        return type(layer).call(layer, inputs)
+    deviation = ops.maximum(ops.sqrt(layer.variance), keras.config.epsilon())
+    mean, scale = (
+        ops.cast(ops.reshape(ops.broadcast_to(each, (1, *shape)), (1, -1)), layer.compute_dtype)
+        for each in (layer.mean, 1 / deviation)
+    )
+    flat = ops.reshape(ops.cast(inputs, layer.compute_dtype), (-1, math.prod(shape)))
+    return ops.reshape((flat - mean) * scale, (-1, *shape))
 
 
 def _fixed_factors(layer: keras.Layer) -> tuple[Tensor, Tensor] | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
+from gbn_keras import backend
 from gbn_keras.backend import Tensor
 
 ENOUGH_CHANNELS = 16
@@ -38,6 +39,12 @@ def _axis(size: int, taps: int, stride: int, padding: str, tile: int) -> Axis:
     before = max((outputs - 1) * stride + taps - size, 0) // 2
     span = math.ceil(((tile - 1) * stride + taps) / (tile * stride))
     return Axis(outputs, tile, tile * stride, span, before)
+
+
+def same_padding(size: int, taps: int, stride: int) -> tuple[int, int]:
+    """The zeros that `padding="same"` puts before and after an axis."""
+    total = max((math.ceil(size / stride) - 1) * stride + taps - size, 0)
+    return total // 2, total - total // 2
 
 
 def _tile(channels: int, strides: tuple[int, int]) -> int:
@@ -126,26 +133,42 @@ def convolution_with_tiled_gradient(
     ]
 
     def gradient(upstream: Tensor) -> Tensor:
-        # Input `block * i + r` hears from output `tile * i + j - lead` through the tap `tap[j, r]`.
-        flipped, margins = ops.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)]), []
-        for position, axis in enumerate(axes):
-            taps, stride = kernel.shape[position], strides[position]
-            lead = (taps - 1 - axis.before) // stride
-            reach = lead + (axis.block - 1 + axis.before) // stride + 1
-            tap = np.arange(axis.block) + axis.before + stride * (lead - np.arange(reach)[:, None])
-            flipped = ops.take(
-                flipped, np.where((tap >= 0) & (tap < taps), tap, taps), 2 * position
-            )
-            needed = (math.ceil(sizes[position] / axis.block) - 1) * tile + reach
+        margins = []
+        for size, taps, stride, axis in zip(sizes, kernel.shape, strides, axes, strict=False):
+            lead, reach = _reach(axis, taps, stride)
+            needed = (math.ceil(size / axis.block) - 1) * tile + reach
             margins.append((lead, max(needed - lead - axis.outputs, 0)))
-        flipped = ops.transpose(flipped, (0, 2, 5, 1, 3, 4))
-        flipped = ops.reshape(flipped, (*flipped.shape[:3], -1))
+        flipped = _gradient_kernel(kernel, tuple(axes), tuple(strides))
         blocks = ops.conv(ops.pad(upstream, [(0, 0), *margins, (0, 0)]), flipped, tile)
-        (_, rows, columns, _), (down, across) = blocks.shape, axes
-        blocks = ops.reshape(blocks, (-1, rows, columns, down.block, across.block * channels))
-        whole = (-1, rows * down.block, columns * across.block, channels)
-        return ops.reshape(ops.transpose(blocks, (0, 1, 3, 2, 4)), whole)[:, :height, :width]
+        return _from_blocks(blocks, axes[0].block, axes[1].block, height, width)
 
     return ops.custom_gradient(lambda at: (ops.conv(at, kernel, strides, padding), gradient))(
         features
     )
+
+
+def _reach(axis: Axis, taps: int, stride: int) -> tuple[int, int]:
+    """How many outputs before a block's first one hear from it, and how many in all."""
+    lead = (taps - 1 - axis.before) // stride
+    return lead, lead + (axis.block - 1 + axis.before) // stride + 1
+
+
+@backend.fused
+def _gradient_kernel(kernel: Tensor, axes: tuple[Axis, ...], strides: tuple[int, ...]) -> Tensor:
+    # Input `block * i + r` hears from output `tile * i + j - lead` through the tap `tap[j, r]`.
+    flipped = ops.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)])
+    for position, axis in enumerate(axes):
+        taps, stride = kernel.shape[position], strides[position]
+        lead, reach = _reach(axis, taps, stride)
+        tap = np.arange(axis.block) + axis.before + stride * (lead - np.arange(reach)[:, None])
+        flipped = ops.take(flipped, np.where((tap >= 0) & (tap < taps), tap, taps), 2 * position)
+    flipped = ops.transpose(flipped, (0, 2, 5, 1, 3, 4))
+    return ops.reshape(flipped, (*flipped.shape[:3], -1))
+
+
+@backend.fused
+def _from_blocks(blocks: Tensor, down: int, across: int, height: int, width: int) -> Tensor:
+    _, rows, columns, depth = blocks.shape
+    blocks = ops.reshape(blocks, (-1, rows, columns, down, depth // down))
+    whole = (-1, rows * down, columns * across, depth // (down * across))
+    return ops.reshape(ops.transpose(blocks, (0, 1, 3, 2, 4)), whole)[:, :height, :width]
