@@ -5,7 +5,7 @@ import os
 # TensorFlow reads this on import, and leaves oneDNN off on some CPUs where it pays.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
-from gbn_keras import attacks, methods, models
+from gbn_keras import analysis, attacks, methods, models
 from gbn_keras.attacks.victim import BlackBox
 from gbn_keras.errors import InputError
 from gbn_keras.evaluation.evaluate import evaluate
@@ -29,6 +29,7 @@ __all__ = [
     "Report",
     "SharedGate",
     "ThreatModel",
+    "analysis",
     "attacks",
     "convert",
     "evaluate",

@@ -73,18 +73,24 @@ def convert(
             if normalization == "gbn"
             else ModeNormalization(**settings)
         )
+    converted = with_replacements(keras_model, replacements)
+    for old in chosen:
+        _fill_branches(old, replacements[id(old)])
+    return converted
+
+
+def with_replacements(model: keras.Model, replacements: dict[int, keras.Layer]) -> keras.Model:
+    """A copy of the model and its weights, with new layers for those whose `id` is a key."""
     cloner = _Cloner(replacements)
-    converted = cloner.clone(keras_model)
+    copy = cloner.clone(model)
     # Freezing a model freezes all that is in it, so its layers have the last word.
-    originals = [layer for layer in all_layers(keras_model) if id(layer) in cloner.copies]
+    originals = [layer for layer in all_layers(model) if id(layer) in cloner.copies]
     for old in originals:
         cloner.copies[id(old)].trainable = old.trainable
     for old in originals:
-        if id(old) in replacements:
-            _fill_branches(old, replacements[id(old)])
-        elif not _is_graph(old):
+        if id(old) not in replacements and not _is_graph(old):
             _copy_state(old, cloner.copies[id(old)])
-    return converted
+    return copy
 
 
 def check_gate_options(num_domains: int, gates: str, gating: str) -> None:

@@ -15,7 +15,7 @@ PICTURES_PER_NORM = 6
 LONGEST_SIDE = 224
 
 
-def render_page(summary: dict[str, Any], report: Report, images: np.ndarray) -> str:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("training.reporting", "."),
         autoescape=True,
@@ -24,8 +24,12 @@ def render_page(summary: dict[str, Any], report: Report, images: np.ndarray) -> 
         lstrip_blocks=True,
     )
     environment.filters["percent"] = "{:.1%}".format
+    return environment.get_template(name)
+
+
+def render_page(summary: dict[str, Any], report: Report, images: np.ndarray) -> str:
     names = summary["class_names"]
-    return environment.get_template("report.html").render(
+    return template("report.html").render(
         report=summary,
         attacked=list(report.survives),
         pictures={norm: _broken_examples(report, images, norm) for norm in report.survives},

@@ -7,16 +7,8 @@ import re
 from matplotlib.figure import Figure as Canvas
 from tabulate import tabulate
 
+from training.reporting.colours import COLOURS
 from training.reporting.comparison import Figure, Row, Run
-
-# Safe for colour-blind readers, and the same as in report.html.
-COLOURS = {
-    "clean": "#999999",
-    "l1": "#0072b2",
-    "l2": "#009e73",
-    "linf": "#d55e00",
-    "union": "#cc79a7",
-}
 
 
 def caption(run: Run) -> str:

@@ -1,0 +1,50 @@
+"""Accuracy as an attack gets more steps or more room."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from gbn_keras.analysis.probe import Probe
+from gbn_keras.attacks import PGD
+from gbn_keras.threat import ThreatModel
+
+
+def accuracy_by_steps(
+    classifier: keras.Model, x: Any, y: Any, threat: ThreatModel, *, steps: int = 200, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """For each norm, the accuracy after 0 to `steps` steps of PGD (Table 11).
+
+    PGD starts at the image, and each step is a tenth of the radius.
+    """
+    probe, curves = Probe(classifier, x, y), {}
+    for norm, radius in threat.radii.items():
+        attack = PGD(
+            norm, radius, steps=steps, step_size=radius / 10, random_start=False, seed=seed
+        )
+        curves[norm] = (probe.follow(attack).broken_at > np.arange(steps + 1)[:, None]).mean(1)
+    return curves
+
+
+def accuracy_by_radius(
+    classifier: keras.Model,
+    x: Any,
+    y: Any,
+    norm: str,
+    radii: Iterable[float],
+    *,
+    steps: int = 30,
+    seed: int = 0,
+) -> dict[float, float]:
+    """The accuracy at each radius, under APGD and, if there are gates, APGD through soft ones.
+
+    An image that breaks at one radius counts as broken at all larger ones.
+    """
+    probe, curve = Probe(classifier, x, y), {}
+    standing = probe.is_correct
+    for radius in sorted(radii):
+        if radius:
+            standing = probe.survivors(probe.short_attacks(norm, radius, steps, seed), standing)
+        curve[float(radius)] = float(standing.mean())
+    return curve

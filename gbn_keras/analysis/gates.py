@@ -1,0 +1,33 @@
+"""Where the gates send each domain (the paper's Figure 4a and b)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from gbn_keras.analysis.probe import checked_victim, require_gates
+from gbn_keras.attacks.victim import Victim, in_batches
+from gbn_keras.backend import Tensor
+from gbn_keras.layers.routing import routing
+
+
+def gate_confusion(classifier: keras.Model, examples: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """For each domain, `(gates, branches)`: the share of its images that a gate sends to a branch.
+
+    The column of the domain's own branch is each gate's accuracy on it.
+    """
+    return {name: _shares(*checked_victim(classifier, images)) for name, images in examples.items()}
+
+
+def _shares(victim: Victim, images: np.ndarray) -> np.ndarray:
+    require_gates(victim)
+
+    def choices(points: Tensor) -> Tensor:
+        with routing() as seen:
+            victim.logits(points)
+        return ops.stack([ops.argmax(gate, axis=-1) for gate in seen.gate_logits], axis=1)
+
+    chosen = in_batches(victim.compiled("gate choices", choices), images)
+    return np.eye(victim.num_domains)[chosen].mean(0)

@@ -1,0 +1,1 @@
+"""Runs `gbn.analysis` on a run's model, and draws what it returns."""
