@@ -16,11 +16,13 @@ __all__ = [
     "add_import_argument",
     "add_model_arguments",
     "import_modules",
+    "is_pretrained",
     "load_model",
     "locate_model",
 ]
 
-_FORMS = "a run folder, a .keras file, a SavedModel folder or an .onnx file"
+PRETRAINED = "pretrained:"
+_FORMS = "a run folder, a .keras file, a SavedModel folder, an .onnx file or pretrained:mnist"
 _READERS: dict[Kind, str] = {
     "keras": "export.keras_file",
     "saved_model": "export.saved_model",
@@ -29,12 +31,20 @@ _READERS: dict[Kind, str] = {
 
 
 def load_model(path: str | PathLike[str]) -> LoadedModel:
-    """Opens a run folder, a `.keras` file, a SavedModel or an `.onnx` file."""
+    """Opens a run folder, a `.keras` file, a SavedModel, an `.onnx` file or `pretrained:NAME`."""
     return open_as(*locate_model(path))
+
+
+def is_pretrained(path: str | PathLike[str]) -> bool:
+    return str(path).startswith(PRETRAINED) and not Path(path).exists()
 
 
 def locate_model(path: str | PathLike[str]) -> tuple[Kind, Path]:
     """The form of a model and where it lies, without opening it."""
+    if is_pretrained(path):
+        from gbn_keras.models.packaged import model_file
+
+        return "keras", model_file(str(path).removeprefix(PRETRAINED))
     path = Path(path)
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give {_FORMS}.")
@@ -47,6 +57,8 @@ def locate_model(path: str | PathLike[str]) -> tuple[Kind, Path]:
     if path.is_file() and path.suffix.lower() == ".onnx":
         return "onnx", path
     if (path / "config.toml").is_file():
+        if any(path.glob("*/config.toml")):
+            raise UsageError(f"{path} holds a sweep. Give the folder of one of its runs.")
         raise UsageError(f"The run in {path} has no model.keras yet. Finish it with --resume.")
     raise UsageError(f"{path} is not a model. Give {_FORMS}.")
 

@@ -12,7 +12,11 @@ from export.destination import require_free, staged
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("gbn-compare", __doc__)
     parser.add_argument(
-        "runs", metavar="RUN", nargs="+", type=Path, help="the folder of a run or an evaluation"
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        type=Path,
+        help="the folder of a run, a sweep or an evaluation",
     )
     parser.add_argument(
         "--format", choices=("text", "markdown", "csv"), default="text", help="of what is printed"
@@ -25,9 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> None:
     from training.reporting import tables
-    from training.reporting.comparison import ranked_rows, read_run
+    from training.reporting.comparison import ranked_rows, read_run, run_folders
 
-    distinct = {folder.resolve(): folder for folder in arguments.runs}
+    distinct = {
+        folder.resolve(): folder for given in arguments.runs for folder in run_folders(given)
+    }
     runs = [read_run(folder) for folder in distinct.values()]
     rows, title = ranked_rows(runs), tables.caption(runs[0])
     texts = {

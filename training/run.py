@@ -2,20 +2,21 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from export.commands import Failure, Parser, UsageError, run_command
-from export.loading import add_import_argument, import_modules
+from export.loading import add_import_argument, import_modules, is_pretrained
 from training import folders
 from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
-from training.recipes import Recipe, from_toml, packaged_names, to_toml
+from training.recipes import Recipe, from_toml, packaged_names, sweep_runs, to_toml
 from training.recipes.schema import ARCHITECTURES, NORMS, PRECISIONS
-from training.runs.folder import claimed, recipe_for, refuse_if_taken
+from training.runs.folder import claimed, recipe_for, refuse_if_taken, remaining, store_recipe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,12 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--model",
         metavar="M",
-        help=f"{', '.join(ARCHITECTURES)}; or a .keras file or run to fine-tune",
+        help=f"{', '.join(ARCHITECTURES)}; or to fine-tune: a .keras file, run or pretrained:mnist",
     )
     parser.add_argument(
         "--method",
         metavar="M",
-        help="gbn, vanilla, pgd, avg, max, msd, trades, pat, mn, mbn, eat or ramp",
+        help="gbn-hardened, gbn, vanilla, pgd, avg, max, msd, trades, pat, mn, mbn, eat or ramp",
     )
     parser.add_argument("--epochs", type=int, metavar="N", help="passes over the training images")
     parser.add_argument("--train-examples", type=int, metavar="N", help="train on a sample of N")
@@ -53,23 +54,39 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.resume and arguments.out is None:
         raise UsageError("--resume needs the run's folder. Add --out DIR.")
     folder = arguments.out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    flags = {key: getattr(arguments, key, None) for key in Recipe.model_fields}
     cluster = Cluster()
+
+    def choose() -> Recipe | None:
+        if arguments.resume and not folders.contents(folder):
+            if not arguments.recipe and all(value is None for value in flags.values()):
+                raise UsageError(
+                    f"There is no run in {folder} to resume. Check the path, or repeat "
+                    "the run's recipe and flags."
+                )
+            cluster.say(f"There is no run in {folder} yet; starting it.")
+        return recipe_for(folder, arguments.recipe, flags)
+
+    with _agreed(folder, cluster, arguments.resume, choose) as recipe:
+        if recipe and recipe.sweep:
+            _sweep(recipe, folder, cluster, arguments.imports)
+        elif recipe:
+            _train(recipe, folder, cluster, arguments.imports)
+
+
+@contextlib.contextmanager
+def _agreed(
+    folder: Path, cluster: Cluster, resume: bool, choose: Callable[[], Recipe | None]
+) -> Iterator[Recipe | None]:
+    """Holds the folder, and gives every machine the chief's recipe: None if the run is finished."""
     with contextlib.ExitStack() as stack:
         recipe = None
         try:
             if cluster.is_chief:
-                refuse_if_taken(folder, arguments.resume)
+                refuse_if_taken(folder, resume)
                 stack.enter_context(folders.locked(folder))
-                refuse_if_taken(folder, arguments.resume)
-                flags = {key: getattr(arguments, key, None) for key in Recipe.model_fields}
-                if arguments.resume and not folders.contents(folder):
-                    if not arguments.recipe and all(value is None for value in flags.values()):
-                        raise UsageError(
-                            f"There is no run in {folder} to resume. Check the path, or repeat "
-                            "the run's recipe and flags."
-                        )
-                    cluster.say(f"There is no run in {folder} yet; starting it.")
-                if recipe := recipe_for(folder, arguments.recipe, flags):
+                refuse_if_taken(folder, resume)
+                if recipe := choose():
                     stack.enter_context(claimed(folder, recipe))
         except UsageError:
             cluster.from_chief(b"refused")
@@ -78,17 +95,38 @@ def _run(arguments: argparse.Namespace) -> None:
         order = cluster.from_chief(to_toml(recipe).encode() if recipe else b"")
         if order == b"refused":
             raise Failure("The chief refused the command; see its message.", status=2)
-        if order:
-            _train(from_toml(order.decode(), "the recipe"), folder, cluster, arguments.imports)
-        else:
+        if not order:
             cluster.say(f"The run in {folder} is finished. Give more --epochs to go on.")
+        yield from_toml(order.decode(), "the recipe") if order else None
+
+
+def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -> None:
+    runs = sweep_runs(recipe)
+    import_modules(imports)
+    from training.runs.assembly import make_method
+
+    for each in runs.values():
+        make_method(each)
+    if cluster.is_chief:
+        store_recipe(folder, recipe)
+    for number, (name, wanted) in enumerate(runs.items(), 1):
+        cluster.say(f"Run {number}/{len(runs)}: {name}")
+        choose = functools.partial(remaining, folder / name, wanted)
+        try:
+            with _agreed(folder / name, cluster, True, choose) as pending:
+                if pending:
+                    _train(pending, folder / name, cluster, imports)
+        except Failure as error:
+            message = str(error).replace(f"--out {folder / name} ", f"--out {folder} ")
+            raise Failure(message, error.status) from error
+    cluster.say(f"The sweep is finished. See it with: gbn-compare {folder}")
 
 
 def _train(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -> None:
     from training.model_data import data_for
 
     # Where it can, bad data is refused before TensorFlow takes its seconds to load.
-    is_fine_tuning = Path(recipe.model).is_absolute()
+    is_fine_tuning = Path(recipe.model).is_absolute() or is_pretrained(recipe.model)
     data = None if is_fine_tuning else data_for(recipe.data, recipe.image_size, None)
     import_modules(imports)
     from training.runs.pipeline import carry_out

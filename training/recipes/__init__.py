@@ -1,18 +1,26 @@
 """Reads, overrides and writes recipes. It imports no TensorFlow."""
 
-import difflib
 import tomllib
 from pathlib import Path
 from typing import Any
 
-import pydantic
 import tomli_w
 
 from export.commands import UsageError
 from training.formats import require_known_format
 from training.recipes.schema import ARCHITECTURES, FORMAT, NORMS, Recipe
+from training.recipes.sweeps import sweep_runs
+from training.recipes.validation import validated
 
-__all__ = ["Recipe", "from_toml", "overridden", "packaged_names", "read_recipe", "to_toml"]
+__all__ = [
+    "Recipe",
+    "from_toml",
+    "overridden",
+    "packaged_names",
+    "read_recipe",
+    "sweep_runs",
+    "to_toml",
+]
 
 MOST_BYTES = 2**20
 _FOLDER = Path(__file__).parent
@@ -49,7 +57,9 @@ def from_toml(text: str, source: str) -> Recipe:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{source} is not valid TOML ({error}). Correct it.") from error
     require_known_format(source, keys.get("format", FORMAT), FORMAT)
-    return _validated(keys, f"In {source}, ")
+    recipe = validated(keys, f"In {source}, ")
+    sweep_runs(recipe)  # A mistake in the last run should not wait for the others.
+    return recipe
 
 
 def to_toml(recipe: Recipe) -> str:
@@ -57,14 +67,19 @@ def to_toml(recipe: Recipe) -> str:
 
 
 def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
-    """Naming any radius replaces the whole threat model, and step sizes follow their radius."""
+    """Naming any radius replaces the whole threat model, and step sizes follow their radius.
+
+    A flag for a key of the sweep takes that key out of it.
+    """
     keys = recipe.model_dump(exclude_none=True)
     flags = {name: value for name, value in flags.items() if value is not None}
-    if flags.keys() & NORMS:
-        keys = {name: value for name, value in keys.items() if name not in NORMS}
+    replaced = flags.keys() | (NORMS if flags.keys() & NORMS else ())
+    sweep = {name: values for name, values in keys.pop("sweep", {}).items() if name not in replaced}
+    keys = {name: value for name, value in keys.items() if name not in replaced}
+    keys |= {"sweep": sweep} if sweep else {}
     if flags.get("method", recipe.method) != recipe.method:
-        del keys["method_options"]
-    changed = _validated(keys | flags, "")
+        keys.pop("method_options", None)
+    changed = validated(keys | flags, "")
     if recipe.step_sizes and changed.radii != recipe.radii:
         sizes = {
             norm: size * changed.radii[norm] / recipe.radii[norm]
@@ -72,6 +87,7 @@ def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
             if norm in changed.radii and norm in recipe.radii
         }
         changed = changed.model_copy(update={"step_sizes": sizes})
+    sweep_runs(changed)
     return _anchored(changed, Path(), only=flags.keys())
 
 
@@ -89,25 +105,7 @@ def _anchored(
 
     options = {key: absolute(key, value) for key, value in recipe.method_options.items()}
     paths = {key: absolute(key, getattr(recipe, key)) for key in ("data", "model")}
-    return recipe.model_copy(update={**paths, "method_options": options})
-
-
-def _validated(keys: dict[str, Any], place: str) -> Recipe:
-    try:
-        return Recipe.model_validate(keys)
-    except pydantic.ValidationError as error:
-        raise UsageError(f"{place}{_explain(error.errors())}") from error
-
-
-def _explain(problems: list[Any]) -> str:
-    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    key = str(problem["loc"][0]) if problem["loc"] else ""
-    if problem["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(key.lower(), Recipe.model_fields, n=1, cutoff=0)
-        return f"the key `{key}` is unknown. Did you mean `{nearest[0]}`?"
-    if problem["type"] == "value_error":
-        text = f"{key} {problem['ctx']['error']}".strip()
-        return text + ("?" if "did you mean" in text else ".")
-    if key == "steps":
-        return "steps must be a positive integer, or a table of them for l1, l2 and linf."
-    return f"{key} {problem['msg'].removeprefix('Input ')}; got {problem['input']!r:.80}."
+    sweep = recipe.sweep and {
+        key: [absolute(key, value) for value in values] for key, values in recipe.sweep.items()
+    }
+    return recipe.model_copy(update={**paths, "method_options": options, "sweep": sweep})

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 FORMAT = 1
 NORMS = ("l1", "l2", "linf")
 SUITES = ("none", "pgd", "quick", "standard", "paper")
-ARCHITECTURES = ("lenet", "resnet20", "resnet34", "vgg16", "wide_resnet")
+ARCHITECTURES = ("lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet")
 PRECISIONS = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
 
 Norm = Literal["l1", "l2", "linf"]
@@ -99,6 +99,8 @@ class Recipe(BaseModel):
 
     suite: Literal["none", "pgd", "quick", "standard", "paper"] = "quick"
     examples: Count = 200
+
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -11,7 +11,7 @@ from scipy import stats
 
 from export.commands import UsageError
 from training.formats import require_known_format
-from training.recipes import read_recipe
+from training.recipes import read_recipe, sweep_runs
 
 REPORT_FORMAT = 1
 _NOT_PART_OF_A_METHOD = {"seed", "checkpoint_minutes"}
@@ -46,6 +46,19 @@ class Row:
     weights: int | None
     seconds: float | None
     has_warnings: bool
+
+
+def run_folders(folder: Path) -> list[Path]:
+    """A sweep's runs, or else the folder itself."""
+    config = folder / "config.toml"
+    if not config.is_file() or not (recipe := read_recipe(config)).sweep:
+        return [folder]
+    runs = [folder / name for name in sweep_runs(recipe)]
+    if not all((run / "report.json").is_file() for run in runs):
+        raise UsageError(
+            f"The sweep in {folder} is not finished. Go on with --resume, or name its runs."
+        )
+    return runs
 
 
 def read_run(folder: Path) -> Run:

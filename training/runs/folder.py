@@ -13,7 +13,10 @@ from training.recipes import Recipe, overridden, read_recipe, to_toml
 
 CONFIG = "config.toml"
 # The report comes first: it is what marks a run as finished.
-RESULTS = ("report.json", "report.html", "model.keras", "model.onnx", "saved_model", "evaluation")
+RESULTS = (
+    "report.json", "report.html", "model.keras", "model.onnx", "saved_model", "evaluation",
+    "analysis",
+)  # fmt: skip
 
 
 def refuse_if_taken(folder: Path, resume: bool) -> None:
@@ -36,17 +39,22 @@ def claimed(folder: Path, recipe: Recipe) -> Iterator[None]:
     try:
         yield
     except ValueError:
-        if is_new and not (folder / "checkpoints").exists():
+        if is_new and not any(folder.rglob("checkpoints")):
             (folder / CONFIG).unlink()
         raise
 
 
 def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe | None:
     """The recipe to run, or None if the folder already holds its results."""
+    fallback = folder / CONFIG if (folder / CONFIG).is_file() else "default"
+    return remaining(folder, overridden(read_recipe(name or fallback), flags))
+
+
+def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
+    """`wanted`, if the folder's run agrees with it; None if that run is finished."""
     if not (folder / CONFIG).is_file():
-        return overridden(read_recipe(name or "default"), flags)
+        return wanted
     stored = read_recipe(folder / CONFIG)
-    wanted = overridden(read_recipe(name) if name else stored, flags)
     if wanted.precision == "auto":
         wanted = wanted.model_copy(update={"precision": stored.precision})
     changes = [

@@ -1,0 +1,32 @@
+"""Checks a recipe's keys, and explains the first mistake."""
+
+import difflib
+from typing import Any
+
+import pydantic
+
+from export.commands import UsageError
+from training.recipes.schema import Recipe
+
+
+def validated(keys: dict[str, Any], place: str) -> Recipe:
+    try:
+        return Recipe.model_validate(keys)
+    except pydantic.ValidationError as error:
+        raise UsageError(f"{place}{_explain(error.errors())}") from error
+
+
+def _explain(problems: list[Any]) -> str:
+    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
+    key = str(problem["loc"][0]) if problem["loc"] else ""
+    if problem["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(key.lower(), Recipe.model_fields, n=1, cutoff=0)
+        return f"the key `{key}` is unknown. Did you mean `{nearest[0]}`?"
+    if problem["type"] == "value_error":
+        text = f"{key} {problem['ctx']['error']}".strip()
+        return text + ("?" if "did you mean" in text else ".")
+    if key == "sweep":
+        return "sweep must be a table that gives each of its keys a list of values, not empty."
+    if key == "steps":
+        return "steps must be a positive integer, or a table of them for l1, l2 and linf."
+    return f"{key} {problem['msg'].removeprefix('Input ')}; got {problem['input']!r:.80}."
