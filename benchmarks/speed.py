@@ -23,6 +23,12 @@ PACKAGES = (
     "adversarial-robustness-toolbox",
     "pyautoattack",
 )
+AVX2_ONLY = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
 def _cpu_name() -> str:
@@ -112,6 +118,9 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=PARTS, default=PARTS, help="other parts are kept"
     )
+    parser.add_argument(
+        "--avx2", action="store_true", help="hold both sides to AVX2, as an older CPU would"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--examples", type=int, default=32, help="for the standard suite, up to 128"
@@ -121,6 +130,8 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if arguments.avx2:
+        os.environ.update(AVX2_ONLY)
     if arguments.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
@@ -132,6 +143,7 @@ def main() -> None:
         parser.error('TensorFlow sees no GPU. Install "gbn-keras[gpu]".')
     units = "with" if cpu_has_bfloat16_units() else "without"
     machine = f"{_cpu_name()}, {os.cpu_count()} cores, {units} bfloat16 units"
+    machine += ", held to AVX2" if arguments.avx2 else ""
     machine += f"; device: {Cluster().describe()}"
     earlier = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     results = {

@@ -10,6 +10,7 @@ from keras import layers, ops
 
 import gbn_keras as gbn
 from gbn_keras.evaluation.campaign import Forgetful
+from gbn_keras.fitting.feeding import ShuffledArrays
 from gbn_keras.layers import fast_paths, tiling
 from gbn_keras.layers.inspection import all_layers
 from tests.helpers import THREAT, batch, classes, compiled, dense_net, flat_weights, gated_net
@@ -173,6 +174,13 @@ def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
     assert 0 < in_turn.union < 1 and together.to_dict() == in_turn.to_dict()
     for norm in THREAT.norms:
         np.testing.assert_array_equal(together.adversarial[norm], in_turn.adversarial[norm])
+
+
+def test_arrays_are_fed_whole_and_without_the_autotuner():
+    arrays = batch(7)
+    dataset = fast_paths.backend.feed(ShuffledArrays(arrays, 3, seed=None))
+    assert dataset.options().autotune.enabled is False and len(dataset) == 3
+    np.testing.assert_equal(list(map(np.concatenate, zip(*dataset, strict=True))), list(arrays))
 
 
 def test_a_failure_in_one_norm_stops_the_others_and_is_raised(monkeypatch):

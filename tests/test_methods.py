@@ -83,6 +83,45 @@ def test_gated_methods_attack_each_norm_through_its_branch(method, domains):
     np.testing.assert_allclose(made["linf"][0], expected, atol=1e-6)
 
 
+def test_hardened_gbn_attacks_through_the_gates_and_trains_on_their_mixture():
+    classifier, (images, labels) = gated_net(2, gate=layers.Dense(2)), batch()
+    norm, random = classifier.layers[2], np.random.default_rng(0)
+    for weight in (norm.gamma, norm.beta):
+        weight.assign(random.normal(size=weight.shape))
+    method, threat = methods.HardenedGBN(attack="pgd", **ONE_STEP), gbn.ThreatModel(linf=0.1)
+    made = made_by(method, classifier, (images, labels), threat)
+    assert [domain for _, domain in made.values()] == [0, 1]
+    gradient = input_gradient(
+        lambda x: ops.sparse_categorical_crossentropy(labels, classifier(x), True), images
+    )
+    attacked = (images + 0.1 * np.sign(gradient)).clip(0, 1)
+    np.testing.assert_allclose(made["linf"][0], attacked, atol=1e-6)
+
+    versions = [np.array(classifier.layers[1](x.reshape(12, -1))) for x in (images, attacked)]
+    class_losses, gate_losses = [], []
+    for domain, features in enumerate(versions):
+        gate = np.array(norm.gate(features))
+        branches = [
+            gamma * (features - own.mean(0)) / np.sqrt(own.var(0) + 1e-5) + beta
+            for own, gamma, beta in zip(
+                versions, norm.gamma.numpy(), norm.beta.numpy(), strict=True
+            )
+        ]
+        mixed = np.einsum("nk,knc->nc", special.softmax(gate, axis=1), branches)
+        class_losses.append(cross_entropy(classifier.layers[-1](np.tanh(mixed)), labels))
+        gate_losses.append(cross_entropy(gate, np.full(12, domain)))
+    expected = np.max(class_losses, axis=0).mean() + np.mean(gate_losses)
+    found = first_loss(method, classifier, (images, labels), threat)
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("method", "lines"), [(methods.GBN, 1), (methods.HardenedGBN, 0)])
+def test_only_the_papers_gbn_points_to_the_findings(method, lines, capsys):
+    model = compiled(gated_net(2), method(steps=1), gbn.ThreatModel(linf=0.1))
+    model.fit(*batch(), verbose=2)
+    assert capsys.readouterr().out.count("docs/results.md") == lines
+
+
 def test_gbn_by_default_leaves_misclassified_examples_where_they_start():
     classifier, (images, labels) = gated_net(), batch()
     is_wrong = classes(classifier, images) != labels

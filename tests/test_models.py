@@ -36,6 +36,8 @@ def test_architectures_have_their_published_sizes(name, shape, count, weights):
     ("name", "shape", "options"),
     [
         ("lenet", (16, 21, 1), {}),
+        ("convnet", (20, 23, 3), {}),
+        ("bandnet", (21, 20, 3), {}),
         ("resnet20", (5, 3, 2), {}),
         ("vgg16", (9, 4, 3), {"gates": "shared"}),
         ("wide_resnet", (1, 7, 3), {"depth": 10, "width": 2, "gates": "conv"}),
@@ -110,3 +112,16 @@ def test_bad_options_are_named(options, message):
 def test_a_wide_resnet_of_impossible_depth_is_refused():
     with pytest.raises(InputError, match=r"6n \+ 4"):
         models.wide_resnet((8, 8, 3), 2, depth=20)
+
+
+def test_the_middle_band_ignores_noise_on_black_and_white_and_every_pixel_has_a_gradient():
+    model = models.bandnet((20, 20, 1), 2)
+    bands = keras.Model(model.input, normalizations(model)[0].input)
+    random = np.random.default_rng(0)
+    clean = random.integers(2, size=(3, 20, 20, 1)).astype("float32")
+    noisy = np.abs(clean - random.uniform(0, 0.3, clean.shape))
+    blocks = clean.reshape(3, 10, 2, 10, 2).transpose(0, 1, 3, 2, 4).reshape(3, 10, 10, 4)
+    found = [np.reshape(bands(images), (3, 10, 10, 4, 4)) for images in (clean, noisy)]
+    assert (found[0][..., 1] == blocks).all() and (found[1][..., 1] == blocks).all()
+    assert ((found[0][..., 3] > 0) & (found[0][..., 3] < 1)).all()
+    assert not bands.trainable_weights

@@ -15,6 +15,7 @@ from export.loading import (
     LoadedModel,
     add_model_arguments,
     import_modules,
+    is_pretrained,
     load_model,
     locate_model,
 )
@@ -125,8 +126,8 @@ def _evaluate(
         seed=settings.seed,
         data=settings.data,
         class_names=data.class_names,
-        model_path=model.path,
-        twin_path=twin.path if twin else None,
+        model_path=_as_given(arguments.model, model),
+        twin_path=_as_given(arguments.twin, twin) if twin else None,
         batch_size=settings.batch_size,
         saves_examples=arguments.save_examples,
         imports=arguments.imports,
@@ -139,6 +140,10 @@ def _evaluate(
     )
     if cluster.is_chief:
         print(folders.listing(folder))
+
+
+def _as_given(argument: Path, model: LoadedModel) -> Path:
+    return argument if is_pretrained(argument) else model.path
 
 
 def _hidden_gates(model: LoadedModel) -> list[str]:

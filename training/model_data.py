@@ -16,16 +16,26 @@ def image_shape_for(model: LoadedModel) -> tuple[int | None, int | None, int | N
     return model.metadata.image_shape or model.image_shape
 
 
+def size_for(model: LoadedModel, size: Sequence[int] | None) -> tuple[int, int] | None:
+    """The model's own image size, or else the one that was asked for."""
+    wanted = (size[0], size[1]) if size else None
+    height, width, _ = image_shape_for(model)
+    if not height or not width:
+        return wanted
+    if wanted not in (None, (height, width)):
+        raise UsageError(f"{model.path} takes {height}x{width} images. Leave out --image-size.")
+    return height, width
+
+
 def data_for(
     source: str, size: Sequence[int] | None, model: LoadedModel | None, need_train: bool = True
 ) -> Data:
-    wanted = (size[0], size[1]) if size else None
     if model is None:
-        return load_data(source, wanted)
-    height, width, channels = image_shape_for(model)
-    if height and width:
-        if wanted not in (None, (height, width)):
-            raise UsageError(f"{model.path} takes {height}x{width} images. Leave out --image-size.")
-        wanted = (height, width)
-    names = model.metadata.class_names
-    return load_data(source, wanted, channels=channels, class_names=names, need_train=need_train)
+        return load_data(source, (size[0], size[1]) if size else None)
+    return load_data(
+        source,
+        size_for(model, size),
+        channels=image_shape_for(model)[2],
+        class_names=model.metadata.class_names,
+        need_train=need_train,
+    )

@@ -25,22 +25,19 @@ def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from training.data import read_image
-    from training.model_data import image_shape_for
+    from training.model_data import image_shape_for, size_for
 
     locate_model(arguments.model)
     for path in arguments.images:
         if not path.is_file():
             raise UsageError(f"{path} is not a file. Give the paths of image files.")
-    size = overridden(Recipe(), {"image_size": arguments.image_size}).image_size or (None, None)
+    wanted = overridden(Recipe(), {"image_size": arguments.image_size}).image_size
     import_modules(arguments.imports)
     model = load_model(arguments.model)
-    height, width, channels = image_shape_for(model)
-    if height and size[0] and [height, width] != size:
-        raise UsageError(f"{model.path} takes {height}x{width} images. Leave out --image-size.")
-    height, width = height or size[0], width or size[1]
-    if not height or not width:
+    size = size_for(model, wanted)
+    if size is None:
         raise UsageError(f"{model.path} takes images of any size. Choose one with --image-size.")
-    shape = (height, width, channels or 3)
+    shape = (*size, image_shape_for(model)[2] or 3)
 
     probes = model.predict(np.random.default_rng(0).random((8, *shape), "float32").round())
     for at in range(0, len(arguments.images), BATCH):

@@ -40,6 +40,8 @@ def fourier_sensitivity(
             errors[row, column] = errors[-1 - row, -1 - column]  # the same wave
             continue
         wave = np.cos(2 * np.pi * (down[row] * rows / height + across[column] * columns / width))
+        # A constant wave, or one that alternates, would have twice the others' energy.
+        wave /= np.sqrt(2 * np.mean(wave**2))
         shaken = (images + heights * wave[..., None].astype("float32")).clip(0, 1)
         logits = probe.victim.predict_logits(shaken.reshape(count, -1))
         errors[row, column] = (logits.argmax(1) != probe.labels).mean()

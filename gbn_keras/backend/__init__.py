@@ -23,6 +23,7 @@ before_activation = _chosen.before_activation
 call_host = _chosen.call_host
 compile_function = _chosen.compile_function
 eagerly = _chosen.eagerly
+feed = _chosen.feed
 fold_seed = _chosen.fold_seed
 fused = _chosen.fused
 has_spare_cores = _chosen.has_spare_cores

@@ -105,6 +105,10 @@ def add_bias(features: jax.Array, bias: jax.Array) -> jax.Array:
     return features + bias
 
 
+def feed(batches: keras.utils.PyDataset) -> Any:
+    return batches
+
+
 def is_tracing(values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in jax.tree.leaves(values))
 

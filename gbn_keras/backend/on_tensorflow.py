@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -153,6 +153,26 @@ def has_spare_cores() -> bool:
 def add_bias(features: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
     """In the form that is merged into the convolution before it."""
     return tf.nn.bias_add(features, bias)
+
+
+def feed(batches: keras.utils.PyDataset) -> Any:
+    """The batches as `fit` should get them.
+
+    Keras would prefetch them under autotuning, and each epoch would end by waiting up to a minute
+    for the tuner's thread to wake.
+    """
+
+    def epoch() -> Iterator[Any]:
+        batches.on_epoch_begin()
+        return (batches[index] for index in range(len(batches)))
+
+    signature = tuple(tf.TensorSpec((None, *each.shape[1:]), each.dtype) for each in batches[0])
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    dataset = tf.data.Dataset.from_generator(epoch, output_signature=signature)
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(batches))).with_options(
+        options
+    )
 
 
 def is_tracing(values: Any) -> bool:

@@ -177,6 +177,7 @@ class AdversarialModel(backend.Trainer):
     ) -> keras.callbacks.History:
         """As `keras.Model.fit`, for arrays (float in [0, 1] or uint8) and data sets."""
         x, y = self._checked(x, y)
+        validation_batch_size = kwargs.pop("validation_batch_size", None) or batch_size or 32
         if feeding.is_array(x):
             arrays: tuple[Any, ...] = (x, y)
             if sample_weight is not None:
@@ -188,12 +189,18 @@ class AdversarialModel(backend.Trainer):
                 validation_data = tuple(array[kept:] for array in arrays)
                 arrays = tuple(array[:kept] for array in arrays)
             seed = [self.seed, int(self.clock.step.numpy())] if shuffle else None
-            kwargs.setdefault("validation_batch_size", batch_size)
-            x = feeding.ShuffledArrays(arrays, batch_size or 32, seed)
+            x = backend.feed(feeding.ShuffledArrays(arrays, batch_size or 32, seed))
             y = sample_weight = batch_size = None
             validation_split = 0.0
         if isinstance(validation_data, tuple | list):
-            validation_data = (*self._checked(*validation_data[:2]), *validation_data[2:])
+            images, labels, weights = keras.utils.unpack_x_y_sample_weight(tuple(validation_data))
+            arrays = self._checked(images, labels)
+            if feeding.is_array(images):
+                arrays += () if weights is None else (_weights(weights, len(images)),)
+                batches = feeding.ShuffledArrays(arrays, validation_batch_size, seed=None)
+                validation_data = backend.feed(batches)
+            else:
+                validation_data = arrays[0]
         elif validation_data is not None:
             validation_data, _ = self._checked(validation_data, None)
         elif self.method.keep_best or self.method.schedule == "plateau":
@@ -204,6 +211,8 @@ class AdversarialModel(backend.Trainer):
             is_accuracy = str(getattr(callback, "monitor", "")).endswith("_accuracy")
             if is_accuracy and getattr(callback, "mode", None) == "auto":
                 callback.mode = "max"
+        if verbose and self.method.caveat:
+            print(self.method.caveat)
         return super().fit(
             x,
             y,

@@ -1,6 +1,7 @@
 """The training step (the paper's Algorithm 2, for any method) and the validation step."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import keras
@@ -29,12 +30,13 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
 
     def objective() -> tuple[Tensor, Any]:
         with routing(domains, record_gates=model.method.normalization == "gbn") as gates:
+            gates.remix = functools.partial(model.method.mixture, step)
             together = step.learner.forward(images, training=True)
         penalties = model.classifier.losses
         logits = dict(zip(batches, _split(together, len(batches)), strict=True))
         losses = model.method.loss(step, logits)
         for gate in gates.gate_logits:
-            mistakes = ops.sparse_categorical_crossentropy(domains, gate, from_logits=True)
+            mistakes = model.method.gate_loss(domains, gate)
             losses += sum(_split(mistakes, len(batches))) / len(batches)
         loss = step.total_loss(losses, penalties)
         return model.optimizer.scale_loss(loss), (loss, logits, gates.gate_logits)

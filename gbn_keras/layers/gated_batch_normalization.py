@@ -135,13 +135,20 @@ class GatedBatchNormalization(keras.Layer):
                 f"{self.name} cannot train without knowing each example's domain. Train through "
                 "gbn.AdversarialModel, or call the model inside `with gbn.routing(domains):`."
             )
-        weights = self._branch_weights(features, probabilities, orders, bool(training))
+        logits = None
+        if orders.needs_gates and self.gate is None:
+            logits = gates.logits_behind(probabilities)
+        elif orders.needs_gates:
+            logits = gates.run_gate(self.gate, features, bool(training))
+        weights = self._branch_weights(logits, probabilities, orders)
         mean, variance = self.moving_mean, self.moving_variance
         if is_learning:
             membership = ops.broadcast_to(weights, (ops.shape(features)[0], self.num_domains))
             batch = moments.group_moments(features, membership, self.synchronized)
             moments.update_moving(self.moving_mean, self.moving_variance, batch, self.momentum)
             mean, variance = batch.mean, batch.variance
+        if orders.remix is not None and logits is not None:
+            weights = orders.remix(weights, _softmax(logits))
         scale, shift = self.branch_factors(mean, variance)
         # Equation 3 is linear in the gate, so the factors are mixed and not the outputs.
         return moments.scale_and_shift(
@@ -156,15 +163,8 @@ class GatedBatchNormalization(keras.Layer):
         shift = -scale * mean
         return scale, shift if self.beta is None else shift + self.beta
 
-    def _branch_weights(
-        self, features: Tensor, probabilities: Tensor | None, orders: Routing, training: bool
-    ) -> Tensor:
+    def _branch_weights(self, logits: Tensor, probabilities: Tensor, orders: Routing) -> Tensor:
         """`(batch, num_domains)`, or `(1, num_domains)` if the whole batch is routed alike."""
-        if orders.needs_gates:
-            if self.gate is None:
-                logits = gates.logits_behind(probabilities)
-            else:
-                logits = gates.run_gate(self.gate, features, training)
         if orders.mixture is not None:
             mixture = ops.convert_to_tensor(orders.mixture, "float32")
             return ops.reshape(mixture, (-1, self.num_domains))

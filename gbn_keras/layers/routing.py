@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from gbn_keras.backend import Tensor
@@ -17,6 +17,9 @@ class Routing:
     mixture: Tensor | None = None
     temperature: float | Tensor | None = None
     record_gates: bool = False
+    # In training: from each example's own branch and its gate's probabilities to the weights
+    # that the output is mixed with. The batch moments still follow `domains`.
+    remix: Callable[[Tensor, Tensor], Tensor] | None = None
     gate_logits: list[Tensor] = field(default_factory=list)
     # Probabilities and their logits, so that a gate shared by many layers counts once.
     shared: list[tuple[Tensor, Tensor]] = field(default_factory=list)

@@ -4,6 +4,7 @@ from gbn_keras.methods.avg import AVG
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.eat import EAT
 from gbn_keras.methods.gbn import GBN
+from gbn_keras.methods.gbn_hardened import HardenedGBN
 from gbn_keras.methods.max import MAX
 from gbn_keras.methods.mbn import MBN
 from gbn_keras.methods.mn import MN
@@ -17,6 +18,7 @@ from gbn_keras.methods.vanilla import Vanilla
 
 METHODS: dict[str, type[Method]] = {
     "gbn": GBN,
+    "gbn-hardened": HardenedGBN,
     "vanilla": Vanilla,
     "pgd": PGD,
     "avg": AVG,
@@ -44,6 +46,7 @@ __all__ = [
     "RAMP",
     "TRADES",
     "Examples",
+    "HardenedGBN",
     "Method",
     "Step",
     "Vanilla",

@@ -96,6 +96,8 @@ class Method(ABC):
 
     # What the classifier's normalization layers must be: "bn" (anything ungated), "gbn" or "mn".
     normalization: ClassVar[str] = "bn"
+    # One line that is shown before training.
+    caveat: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         require_choice("attack", self.attack, ("pgd", "apgd"))
@@ -126,6 +128,19 @@ class Method(ABC):
     def loss(self, step: "Step", logits: dict[str, Tensor]) -> Tensor:
         """Each example's loss, from the training-mode logits of each batch."""
         return sum(step.loss(batch) for batch in logits.values()) / len(logits)
+
+    def mixture(self, step: "Step", own: Tensor, gated: Tensor) -> Tensor:
+        """The branch weights that a gated layer trains with, from two `(examples, domains)`.
+
+        Args:
+            own: Each example's domain, one-hot. The batch moments always follow it.
+            gated: The probabilities that the layer's gate gives.
+        """
+        return own
+
+    def gate_loss(self, domains: Tensor, logits: Tensor) -> Tensor:
+        """Each example's loss at one gate."""
+        return keras.ops.sparse_categorical_crossentropy(domains, logits, from_logits=True)
 
     def num_domains(self, threat: ThreatModel) -> int:
         """The branches that the classifier's gated layers must have."""

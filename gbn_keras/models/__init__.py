@@ -14,17 +14,32 @@ from collections.abc import Callable
 
 import keras
 
+from gbn_keras.models.bandnet import bandnet
+from gbn_keras.models.convnet import convnet
 from gbn_keras.models.lenet import lenet
+from gbn_keras.models.packaged import pretrained
 from gbn_keras.models.resnet import resnet20, resnet34
 from gbn_keras.models.vgg import vgg16
 from gbn_keras.models.wide_resnet import wide_resnet
 
 ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
     "lenet": lenet,
+    "convnet": convnet,
+    "bandnet": bandnet,
     "resnet20": resnet20,
     "resnet34": resnet34,
     "vgg16": vgg16,
     "wide_resnet": wide_resnet,
 }
 
-__all__ = ["ARCHITECTURES", "lenet", "resnet20", "resnet34", "vgg16", "wide_resnet"]
+__all__ = [
+    "ARCHITECTURES",
+    "bandnet",
+    "convnet",
+    "lenet",
+    "pretrained",
+    "resnet20",
+    "resnet34",
+    "vgg16",
+    "wide_resnet",
+]

@@ -69,11 +69,14 @@ def branch_statistics(layers: list[dict[str, np.ndarray]], branches: Sequence[st
 
 
 def alignment(layers: Mapping[int, Mapping[str, Alignment]], domains: Sequence[str]) -> Figure:
-    figure, panels = _grid(2, len(layers), (3.4, 3.2))
+    figure, panels = _grid(2, len(layers), (3.8, 3.6))
     for (number, sides), column in zip(layers.items(), panels.T, strict=True):
         for (side, result), panel in zip(sides.items(), column, strict=True):
-            for domain, points in zip(domains, result.embedding, strict=True):
-                panel.scatter(*points.T, s=11, alpha=0.7, lw=0, label=domain, **_style(domain))
+            # Each domain is drawn smaller than the last, so that versions that coincide all show.
+            for domain, points, size in zip(
+                domains, result.embedding, (70, 30, 16, 5), strict=False
+            ):
+                panel.scatter(*points.T, s=size, alpha=0.8, lw=0, label=domain, **_style(domain))
             panel.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
             panel.set_title(f"{side.title()} layer {number}: alignment {result.score:.2f}", size=11)
     _legend(figure, panels[0, 0])

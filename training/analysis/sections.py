@@ -149,7 +149,7 @@ def _about_gates(subject: Subject) -> Iterator[Section]:
         "Soft against hard gating",
         "Table 13",
         "The same weights, with the branches mixed or with the likeliest alone. Each is attacked "
-        "by 30-step APGD, directly and through softened gates. Hard gates hide more from an attack.",
+        "by 30-step APGD, directly and through softened gates. Hard gates hide more gradient.",
         lambda: plots.grouped_accuracy(analysis.gating_accuracy(*subject.task), "Gating"),
     )
 

@@ -8,7 +8,7 @@ import keras
 
 import gbn_keras as gbn
 from export.commands import UsageError
-from export.loading import LoadedModel, load_model
+from export.loading import LoadedModel, is_pretrained, load_model
 from gbn_keras.errors import require_choice
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.methods import METHODS, Method
@@ -45,7 +45,7 @@ def starting_model(recipe: Recipe) -> LoadedModel | None:
     """The model to fine-tune; None for an architecture's name."""
     if recipe.model in gbn.models.ARCHITECTURES:
         return None
-    if not Path(recipe.model).exists():
+    if not Path(recipe.model).exists() and not is_pretrained(recipe.model):
         raise UsageError(
             f"There is no model {recipe.model}. Give a .keras file, a run folder, or one of "
             f"{', '.join(gbn.models.ARCHITECTURES)}."

@@ -74,6 +74,8 @@ def carry_out(recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None)
             f"Data: {recipe.data}, {len(train):,} training and {len(validation):,} validation "
             f"images in {len(data.class_names)} classes. {describe_resize(data) or ''}".rstrip()
         )
+        if method.caveat:
+            cluster.say(method.caveat)
         warnings = loop.run()
 
     with computing_in(classifier, "float32"):

@@ -1,6 +1,7 @@
 """Which precision trains fastest on the device at hand."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from gbn_keras.layers.inspection import all_layers, computing_in
 
 
 def cpu_has_bfloat16_units() -> bool:
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("SSE", "AVX2")):
+        return False
     info = Path("/proc/cpuinfo")
     return info.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(info.read_text().split())
 

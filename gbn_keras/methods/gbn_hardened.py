@@ -1,0 +1,50 @@
+"""GBN, trained against an attacker who also steers the gates."""
+
+from dataclasses import dataclass
+
+import keras
+from keras import ops
+
+from gbn_keras.attacks import APGD
+from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.backend import Tensor
+from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.step import Step
+
+
+@keras.saving.register_keras_serializable("gbn_keras.methods")
+@dataclass(frozen=True, kw_only=True)
+class HardenedGBN(Method):
+    """GBN that is attacked and trained as it runs at inference, on each example's worst version.
+
+    The attacks go through the gates, so they steer them wherever that pays. Each branch takes its
+    statistics from its own domain and the gates learn the domains, as in GBN, but the output is the
+    gates' mixture, so that the loss sees what a wrong gate costs.
+
+    Args:
+        shrink: Whether APGD in l1 starts at random within three times the radius and shrinks to
+            it. That finds pixels which have no gradient near the image, as under max pooling.
+    """
+
+    attack: str = "apgd"
+    shrink: bool = True
+
+    normalization = "gbn"
+
+    def training_attack(self, norm: str) -> GradientAttack:
+        if self.shrink and (self.attack, norm) == ("apgd", "l1"):
+            return APGD(norm, 0, steps=self.steps_in(norm), random_start=self.random_start)
+        return super().training_attack(norm)
+
+    def examples(self, step: Step) -> dict[str, Examples]:
+        attacked = {
+            norm: Examples(step.attack(norm), step.threat.domain(norm))
+            for norm in step.threat.norms
+        }
+        return {"clean": Examples(step.images, 0), **attacked}
+
+    def mixture(self, step: Step, own: Tensor, gated: Tensor) -> Tensor:
+        return gated
+
+    def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
+        return ops.max(ops.stack([step.loss(batch) for batch in logits.values()]), axis=0)
