@@ -178,7 +178,32 @@ def test_analyses_that_do_not_fit_say_why():
         "from 0 to 0": lambda: analysis.feature_alignment(gated, examples, layer=1),
         "some of clean, l2": lambda: analysis.mixture_gap(gated, examples, {"l1": 1}, {"l2": 1}),
         "4 weights that sum to 1": lambda: analysis.with_fixed_gates(gated, [1, 1, 0, 0]),
+        "steps": lambda: analysis.domain_examples(model, images, labels, THREAT, steps=0),
+        "ThreatModel": lambda: analysis.domain_examples(model, images, labels, {"l2": 1}),
+        "l3": lambda: analysis.accuracy_by_radius(model, images, labels, "l3", [0]),
         "keras.Model": lambda: analysis.accuracy_by_steps(len, images, labels, THREAT),
     }.items():
         with pytest.raises(gbn.InputError, match=message):
             call()
+
+
+def test_a_model_that_always_trains_keeps_its_statistics():
+    inputs, norm = keras.Input((1, 3, 1)), layers.BatchNormalization()
+
+    class AlwaysTraining(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = norm
+
+        def call(self, features):
+            return self.norm(features, training=True)
+
+    model = keras.Model(inputs, AlwaysTraining()(layers.Flatten()(inputs)))
+    before = model.get_weights()
+    analysis.domain_examples(model, shifted_versions()["linf"], [0] * 20, SWITCH_THREAT, steps=2)
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_an_output_that_is_not_a_number_is_an_error():
+    model = linear_classifier(np.full((4, 2), np.nan), np.zeros(2), (2, 2, 1))
+    assert (analysis.fourier_sensitivity(model, np.zeros((3, 2, 2, 1)), [0] * 3)[2] == 1).all()

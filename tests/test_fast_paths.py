@@ -13,7 +13,16 @@ from gbn_keras.evaluation.campaign import Forgetful
 from gbn_keras.fitting.feeding import ShuffledArrays
 from gbn_keras.layers import fast_paths, tiling
 from gbn_keras.layers.inspection import all_layers
-from tests.helpers import THREAT, batch, classes, compiled, dense_net, flat_weights, gated_net
+from tests.helpers import (
+    THREAT,
+    batch,
+    classes,
+    compiled,
+    dense_net,
+    flat_weights,
+    gated_net,
+    switch_model,
+)
 
 
 def value_and_gradient(function, inputs):
@@ -108,6 +117,7 @@ def ported(padding):
         (lambda: gbn.models.resnet20((16, 17, 3), 4, "bn"), None, False),
         (Own, None, False),
         (lambda: ported(1), None, False),
+        (lambda: ported(((1, 1), (1, 2))), None, True),
         (lambda: ported(((1, 1), (1, 2))), None, False),
     ],
 )
@@ -157,7 +167,13 @@ def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch):
 
 def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
     classifier, (images, _) = gated_net(), batch(24)
-    task = (classifier, images, classes(classifier, images), THREAT, "pgd")
+    task = (
+        classifier,
+        images,
+        classes(classifier, images),
+        gbn.ThreatModel(l2=0.4, linf=0.1),
+        "pgd",
+    )
     threads = set()
 
     def report(has_spare_cores):
@@ -170,10 +186,20 @@ def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
             return super().findings(jobs)
 
     together, in_turn = report(True), report(False)
-    assert len(threads) == 4
+    assert len(threads) == 3
     assert 0 < in_turn.union < 1 and together.to_dict() == in_turn.to_dict()
-    for norm in THREAT.norms:
+    for norm in in_turn.radii:
         np.testing.assert_array_equal(together.adversarial[norm], in_turn.adversarial[norm])
+
+
+def test_norms_side_by_side_keep_the_callers_routing(monkeypatch):
+    monkeypatch.setattr(fast_paths.backend, "has_spare_cores", lambda: True)
+    model, images, labels = switch_model("hard")
+    model.layers[1].gate.set_weights([np.zeros((2, 2)), np.array([1, 0])])
+    model.layers[1].beta.assign([[0, 0], [0, -0.45]])
+    with gbn.routing(1):
+        report = gbn.evaluate(model, images, labels, gbn.ThreatModel(l2=0.1, linf=0.1), "pgd")
+    assert (report.clean, report.by_norm) == (1, {"l2": 0, "linf": 0})
 
 
 def test_arrays_are_fed_whole_and_without_the_autotuner():

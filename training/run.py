@@ -18,6 +18,8 @@ from training.recipes import Recipe, from_toml, packaged_names, sweep_runs, to_t
 from training.recipes.schema import ARCHITECTURES, NORMS, PRECISIONS
 from training.runs.folder import claimed, recipe_for, refuse_if_taken, remaining, store_recipe
 
+TERMS_OF_A_REPORT = ("data", "image_size", *NORMS, "suite", "examples")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("gbn-train", __doc__)
@@ -119,7 +121,9 @@ def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -
         except Failure as error:
             message = str(error).replace(f"--out {folder / name} ", f"--out {folder} ")
             raise Failure(message, error.status) from error
-    cluster.say(f"The sweep is finished. See it with: gbn-compare {folder}")
+    can_compare = (recipe.sweep or {}).keys().isdisjoint(TERMS_OF_A_REPORT)
+    advice = f"See it with: gbn-compare {folder}" if can_compare else f"Its runs are in {folder}."
+    cluster.say(f"The sweep is finished. {advice}")
 
 
 def _train(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -> None:

@@ -9,6 +9,7 @@ from keras import ops
 
 from gbn_keras.analysis.examples import paired
 from gbn_keras.analysis.features import require_normalization, watch
+from gbn_keras.analysis.guard import guarded
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
 
@@ -27,6 +28,7 @@ class Alignment(NamedTuple):
     embedding: np.ndarray
 
 
+@guarded
 def feature_alignment(
     classifier: keras.Model, examples: Mapping[str, Any], *, layer: int = 0, seed: int = 0
 ) -> dict[str, Alignment]:

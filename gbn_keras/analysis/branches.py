@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers, ops
 
 from gbn_keras.analysis.features import require_normalization
+from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
 from gbn_keras.attacks import PGD
 from gbn_keras.attacks.base import Network, Problem
@@ -20,6 +21,7 @@ from gbn_keras.layers.routing import routing
 from gbn_keras.threat import ThreatModel
 
 
+@guarded
 def branch_statistics(classifier: keras.Model) -> list[dict[str, np.ndarray]]:
     """Each layer's moving "mean" and "variance", both `(branches, channels)` (Figure 1)."""
     return [
@@ -39,6 +41,7 @@ class _BranchPGD(PGD):
         return self.loss(logits, problem.labels), network.logits(ops.stop_gradient(point))
 
 
+@guarded
 def forced_branch_accuracy(
     classifier: keras.Model, x: Any, y: Any, threat: ThreatModel, *, steps: int = 30, seed: int = 0
 ) -> dict[str, list[float]]:
@@ -54,6 +57,7 @@ def forced_branch_accuracy(
     }
 
 
+@guarded
 def gating_accuracy(
     classifier: keras.Model, x: Any, y: Any, threat: ThreatModel, *, steps: int = 30, seed: int = 0
 ) -> dict[str, dict[str, float]]:
@@ -76,7 +80,8 @@ def gating_accuracy(
     return {gating: accuracies[gating] for gating in ("soft", "hard")}
 
 
-def with_fixed_gates(classifier: keras.Model, mixture: Sequence[float]) -> keras.Model:
+@guarded
+def with_fixed_gates(classifier: keras.Model, mixture: Sequence[float] | np.ndarray) -> keras.Model:
     """A plain BatchNormalization copy that mixes the branches by `mixture` for every image.
 
     Evaluate it to see what the gates are worth. It takes Functional and Sequential models whose

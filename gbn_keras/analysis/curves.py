@@ -6,11 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe
 from gbn_keras.attacks import PGD
 from gbn_keras.threat import ThreatModel
 
 
+@guarded
 def accuracy_by_steps(
     classifier: keras.Model, x: Any, y: Any, threat: ThreatModel, *, steps: int = 200, seed: int = 0
 ) -> dict[str, np.ndarray]:
@@ -27,6 +29,7 @@ def accuracy_by_steps(
     return curves
 
 
+@guarded
 def accuracy_by_radius(
     classifier: keras.Model,
     x: Any,

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
 from gbn_keras.attacks import PGD, GateFooling
 from gbn_keras.errors import InputError
@@ -13,6 +14,7 @@ from gbn_keras.inputs import expected_shape, float_images
 from gbn_keras.threat import ThreatModel
 
 
+@guarded
 def domain_examples(
     classifier: keras.Model, x: Any, y: Any, threat: ThreatModel, *, steps: int = 20, seed: int = 0
 ) -> dict[str, np.ndarray]:
@@ -28,6 +30,7 @@ def domain_examples(
     return {name: probe.as_images(each) for name, each in points.items()}
 
 
+@guarded
 def gate_fooling_examples(
     classifier: keras.Model,
     x: Any,

@@ -5,12 +5,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe
 from gbn_keras.errors import InputError
 
 MOST_FREQUENCIES = 33  # along each axis
 
 
+@guarded
 def fourier_sensitivity(
     classifier: keras.Model, x: Any, y: Any, *, amplitude: float = 0.18, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -24,6 +26,8 @@ def fourier_sensitivity(
         The vertical frequencies, the horizontal ones, and the error rate for each pair.
         Frequencies are in cycles per image, with 0 in the middle, and at most 33 along an axis.
     """
+    if not 0 < amplitude < np.inf:
+        raise InputError(f"`amplitude` must be a positive number; got {amplitude}.")
     probe = Probe(classifier, x, y)
     if len(probe.victim.image_shape) != 3:
         raise InputError(f"Waves need (height, width, channels); got {probe.victim.image_shape}.")
@@ -44,7 +48,8 @@ def fourier_sensitivity(
         wave /= np.sqrt(2 * np.mean(wave**2))
         shaken = (images + heights * wave[..., None].astype("float32")).clip(0, 1)
         logits = probe.victim.predict_logits(shaken.reshape(count, -1))
-        errors[row, column] = (logits.argmax(1) != probe.labels).mean()
+        is_right = (logits.argmax(1) == probe.labels) & np.isfinite(logits.max(1))
+        errors[row, column] = 1 - is_right.mean()
     return down, across, errors
 
 

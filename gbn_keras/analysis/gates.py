@@ -7,12 +7,14 @@ import keras
 import numpy as np
 from keras import ops
 
+from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import checked_victim, require_gates
 from gbn_keras.attacks.victim import Victim, in_batches
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.routing import routing
 
 
+@guarded
 def gate_confusion(classifier: keras.Model, examples: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """For each domain, `(gates, branches)`: the share of its images that a gate sends to a branch.
 

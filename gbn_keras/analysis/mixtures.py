@@ -8,6 +8,7 @@ import numpy as np
 
 from gbn_keras.analysis.examples import paired
 from gbn_keras.analysis.features import watch
+from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe
 from gbn_keras.attacks.victim import keeping_statistics
 from gbn_keras.backend import Tensor
@@ -27,6 +28,7 @@ class Gap(NamedTuple):
     measured: np.ndarray
 
 
+@guarded
 def accuracy_by_mixture(
     classifier: keras.Model,
     examples: Mapping[str, Any],
@@ -73,6 +75,7 @@ def _estimate_statistics(
     watch(classifier, np.concatenate(versions), estimate)
 
 
+@guarded
 def mixture_gap(
     classifier: keras.Model, examples: Mapping[str, Any], first: Mixture, second: Mixture
 ) -> dict[str, Gap]:

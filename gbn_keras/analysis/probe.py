@@ -36,8 +36,6 @@ class Course(NamedTuple):
 
 def checked_victim(classifier: keras.Model, images: Any) -> tuple[Victim, np.ndarray]:
     """The victim, and the images flattened."""
-    if not isinstance(classifier, keras.Model):
-        raise InputError(f"The analyses take a keras.Model; got {type(classifier).__name__}.")
     images = float_images(images, expected_shape(classifier))
     return victim_of(classifier, images.shape[1:]), images.reshape(len(images), -1)
 

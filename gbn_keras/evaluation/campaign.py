@@ -1,5 +1,6 @@
 """Runs a suite's stages over the images, in pieces that can be stored and replayed."""
 
+import contextvars
 import dataclasses
 import functools
 import math
@@ -94,7 +95,11 @@ class Campaign:
             return
         with ThreadPoolExecutor(len(self._plans)) as threads:
             try:
-                runs = [threads.submit(self._run_norm, norm) for norm in self._plans]
+                # The caller's routing must reach the attacks as it reaches the clean pass.
+                runs = [
+                    threads.submit(contextvars.copy_context().run, self._run_norm, norm)
+                    for norm in self._plans
+                ]
                 for finished in wait(runs, return_when=FIRST_EXCEPTION).done:
                     finished.result()
             finally:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gbn_keras import backend
+from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.attacks.victim import Victim, keeping_statistics, victim_of
 from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.evaluation import diagnosis
@@ -91,7 +92,7 @@ def _evaluate(
     with progress_bar(verbose and bool(plan)) as on_progress:
         campaign = Campaign(
             judge, flat, labels, is_correct, plan, chosen.is_cascade, seed, batch_size,
-            journal, on_progress, _can_overlap(judge, inside, journal),
+            journal, on_progress, _can_overlap(judge, plan, journal),
         )  # fmt: skip
         campaign.run()
 
@@ -125,12 +126,18 @@ def _evaluate(
     )
 
 
-def _can_overlap(judge: Victim, inside: Victim, journal: Journal) -> bool:
+def _can_overlap(judge: Victim, plan: list[Assignment], journal: Journal) -> bool:
     """One attack leaves a CPU's cores idle between kernels, and another norm's can fill them.
 
-    A user's function may not be safe in threads, and several devices must keep in step.
+    A user's function or another library's attack may not be safe in threads, and several devices
+    must keep in step.
     """
-    return judge.is_layer and inside.is_layer and journal.slots == 1 and backend.has_spare_cores()
+    is_ours = all(
+        source.is_layer and isinstance(attack, IterativeAttack)
+        for stage, source in plan
+        for attack in stage.attacks
+    )
+    return is_ours and judge.is_layer and journal.slots == 1 and backend.has_spare_cores()
 
 
 def data_digest(images: np.ndarray, labels: np.ndarray) -> str:

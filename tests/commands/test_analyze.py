@@ -60,3 +60,19 @@ def test_branches_are_named_for_the_norms_that_trained_them(trained, num_domains
     model = gbn.models.lenet((16, 16, 1), 2, num_domains=num_domains)
     subject = Subject(model, None, None, gbn.ThreatModel(1, 1, 0.1), trained)
     assert (subject.branches, subject.own_branch) == (branches, own)
+
+
+@pytest.mark.parametrize(
+    ("options", "legend"),
+    [
+        ({"normalization": "bn"}, ["plain"]),
+        ({"normalization": "mn"}, ["mode 0", "mode 1"]),
+        ({"num_domains": 2, "gates": "shared"}, ["clean", "attacked"]),
+        ({"num_domains": 3, "gated_layers": [1]}, ["plain", "clean", "l1", "linf"]),
+    ],
+)
+def test_every_kind_of_branch_has_its_own_entry(options, legend):
+    model = gbn.models.lenet((16, 16, 1), 2, **options)
+    subject = Subject(model, None, None, gbn.ThreatModel(l1=1, linf=0.1), ("l1", "linf"))
+    figure = next(sections(subject)).draw()
+    assert [text.get_text() for text in figure.legends[0].texts] == legend

@@ -41,7 +41,11 @@ def test_a_sweep_resumes_as_one_job_and_compares_as_a_table(tmp_path, monkeypatc
     assert [row["runs"] for row in rows.values()] == ["2", "2"]
     mean = sum(report(out / name)["clean"] for name in names[:2]) / 2
     assert float(rows["vanilla learning_rate=0.02"]["clean"]) == pytest.approx(mean)
-    assert "changed settings" in refused(run.main, capsys, "--out", out, "--resume", "--seed", 5)
+    assert "changed settings" in refused(run.main, capsys, "--out", out, "--resume", "--l2", 5)
+
+    write_project(tmp_path, sweep.replace("1e-9", "1e-9, 0.01"))
+    assert run.main([*map(str, command), "--resume"]) == 0
+    assert calls[5:] == ["5-learning_rate=0.01-seed=0", "6-learning_rate=0.01-seed=1"]
 
 
 def test_a_flag_takes_its_key_out_of_the_sweep():
@@ -50,6 +54,16 @@ def test_a_flag_takes_its_key_out_of_the_sweep():
         {"l1": 10, "l2": 2, "linf": radius} for radius in (0.1, 0.2)
     ]
     assert overridden(recipe, {"seed": 4, "l2": 1}).sweep is None
+
+
+def test_swept_radii_and_methods_act_as_their_flags_do():
+    text = (
+        "linf = 0.1\nstep_sizes = { linf = 0.01 }\nmethod = 'trades'\nmethod_options = { beta = 6 }"
+    )
+    recipe = from_toml(f"{text}\n[sweep]\nlinf = [0.4]\nmethod = ['trades', 'pgd']", "test")
+    flagged = [overridden(recipe, {"linf": 0.4, "method": name}) for name in ("trades", "pgd")]
+    assert list(sweep_runs(recipe).values()) == flagged
+    assert flagged[1].step_sizes == pytest.approx({"linf": 0.04}) and not flagged[1].method_options
 
 
 def test_folder_names_are_safe_and_distinct():

@@ -25,8 +25,9 @@ def _grid(rows: int, columns: int, size: tuple[float, float], **options: Any) ->
 
 
 def _style(domain: str) -> dict[str, Any]:
-    """A branch that stands for no single domain is black."""
-    return {"color": COLOURS.get(domain, "black"), "marker": MARKERS.get(domain, "x")}
+    """A branch that stands for no single domain is black, and a second mode is amber."""
+    colour = "#e69f00" if domain == "mode 1" else COLOURS.get(domain, "black")
+    return {"color": colour, "marker": MARKERS.get(domain, "+" if domain == "plain" else "x")}
 
 
 def _legend(figure: Figure, panel: Axes, title: str | None = None) -> None:
@@ -48,7 +49,8 @@ def branch_statistics(layers: list[dict[str, np.ndarray]], branches: Sequence[st
     for number, (layer, pair) in enumerate(zip(layers, pairs, strict=False)):
         for (statistic, table), panel in zip(layer.items(), pair, strict=True):
             shown = np.arange(0, table.shape[1], math.ceil(table.shape[1] / MOST_CHANNELS))
-            names = branches if len(table) == len(branches) else ["all images"] * len(table)
+            modes = [f"mode {each}" for each in range(len(table))]
+            names = branches if len(table) == len(branches) else modes if modes[1:] else ["plain"]
             for name, values in zip(names, table, strict=True):
                 (entries[name],) = panel.plot(
                     shown, values[shown], linewidth=0.7, markersize=4, **_style(name)

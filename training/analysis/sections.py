@@ -161,7 +161,8 @@ def _about_any_model(subject: Subject) -> Iterator[Section]:
         "Accuracy against attack steps",
         "Table 11",
         "PGD from the image, with steps of a tenth of the radius. A flat end shows that this "
-        "attack has converged, not that the model is robust.",
+        "attack has converged, not that the model is robust: where the APGD figures below are "
+        "lower, the model hides its gradients from PGD.",
         lambda: plots.accuracy_by_steps(analysis.accuracy_by_steps(*subject.task)),
     )
 

@@ -79,14 +79,7 @@ def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
     keys |= {"sweep": sweep} if sweep else {}
     if flags.get("method", recipe.method) != recipe.method:
         keys.pop("method_options", None)
-    changed = validated(keys | flags, "")
-    if recipe.step_sizes and changed.radii != recipe.radii:
-        sizes = {
-            norm: size * changed.radii[norm] / recipe.radii[norm]
-            for norm, size in recipe.step_sizes.items()
-            if norm in changed.radii and norm in recipe.radii
-        }
-        changed = changed.model_copy(update={"step_sizes": sizes})
+    changed = validated(keys | flags, "").with_steps_scaled_from(recipe)
     sweep_runs(changed)
     return _anchored(changed, Path(), only=flags.keys())
 

@@ -123,3 +123,18 @@ class Recipe(BaseModel):
     def training_radii(self) -> dict[str, float]:
         chosen = self.train_norms or NORMS
         return {norm: radius for norm, radius in self.radii.items() if norm in chosen}
+
+    def with_steps_scaled_from(self, before: "Recipe") -> Self:
+        """If only the radii have changed since `before`, the step sizes follow them."""
+        if (
+            not self.step_sizes
+            or self.step_sizes != before.step_sizes
+            or self.radii == before.radii
+        ):
+            return self
+        sizes = {
+            norm: size * self.radii[norm] / before.radii[norm]
+            for norm, size in self.step_sizes.items()
+            if norm in self.radii and norm in before.radii
+        }
+        return self.model_copy(update={"step_sizes": sizes})

@@ -27,7 +27,9 @@ def sweep_runs(recipe: Recipe) -> dict[str, Recipe]:
         chosen = dict(zip(sweep, values, strict=True))
         label = "-".join(f"{key}={_plain(value)}" for key, value in chosen.items())
         name = f"{number:0{len(str(count))}}-{label}"[:LONGEST_NAME]
-        runs[name] = validated(keys | chosen, "In the sweep, ")
+        is_other_method = chosen.get("method", recipe.method) != recipe.method
+        merged = keys | ({"method_options": {}} if is_other_method else {}) | chosen
+        runs[name] = validated(merged, "In the sweep, ").with_steps_scaled_from(recipe)
     return runs
 
 

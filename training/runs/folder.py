@@ -62,6 +62,7 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
         for key, before in stored
         if before != getattr(wanted, key)
         and key != "checkpoint_minutes"
+        and not (key == "sweep" and before and wanted.sweep)  # Each run checks its own settings.
         and not (key == "epochs" and wanted.epochs > before)
     ]
     if changes:
