@@ -255,6 +255,7 @@ def test_gate_aware_attacks_move_a_gate_that_hides_its_gradient(gating):
     assert standing(attacks.APGD) == standing(attacks.ForcedBranch) == 8
     assert standing(attacks.Steering) == standing(attacks.Steering, forced=False) == 0
     assert standing(attacks.GateFooling) == standing(attacks.SoftGates) == 0
+    assert standing(attacks.TargetedSoftGates) == 0
 
 
 def test_forced_branch_reaches_each_branch():
@@ -286,3 +287,24 @@ def test_forced_branch_reaches_each_branch():
 def test_bad_settings_are_refused(make, message):
     with pytest.raises(gbn.InputError, match=message):
         make()
+
+
+def test_evasion_slips_under_a_gate_that_sends_noise_to_a_safe_branch():
+    """Branch 0 falls if the first pixel drops. The others help a little, and alert the gate."""
+    noise = layers.Lambda(lambda x: ops.sum(ops.abs(x[:, 1:] - 0.5), axis=1, keepdims=True))
+    gate = keras.Sequential([noise, layers.Dense(2)])
+    norm, head = gbn.GatedBatchNormalization(2, gate=gate, gating="hard"), layers.Dense(2)
+    model = keras.Sequential([keras.Input((1, 9, 1)), layers.Flatten(), norm, head])
+    gate.set_weights([np.array([[0, 100]]), np.array([0, -15])])
+    norm.gamma.assign([[1] * 9, [0] * 9])
+    norm.beta.assign([[0] * 9, [0.5] * 9])
+    head.set_weights([np.array([[1, 0]] + [[0.001, 0]] * 8), np.array([0, 0.45])])
+    images, labels = np.full((8, 1, 9, 1), 0.5, "float32"), np.zeros(8, "int32")
+
+    def standing(attack):
+        return (classes(model, attack(model, images, labels)) == labels).sum()
+
+    assert standing(attacks.APGD("linf", 0.1)) == 8
+    assert standing(attacks.GateEvasion("linf", 0.1, gate_weight=0.0)) == 8
+    assert standing(attacks.GateEvasion("linf", 0.1, branch=0)) == 8
+    assert standing(attacks.GateEvasion("linf", 0.1)) == 0

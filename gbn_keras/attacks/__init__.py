@@ -13,6 +13,7 @@ from gbn_keras.attacks.nattack import NAttack
 from gbn_keras.attacks.pgd import PGD
 from gbn_keras.attacks.spsa import SPSA
 from gbn_keras.attacks.square import Square
+from gbn_keras.attacks.targeted_gates import GateEvasion, TargetedSoftGates
 
 __all__ = [
     "APGD",
@@ -26,6 +27,7 @@ __all__ = [
     "BrendelBethge",
     "CarliniWagner",
     "ForcedBranch",
+    "GateEvasion",
     "GateFooling",
     "GaussianNoise",
     "NAttack",
@@ -33,4 +35,5 @@ __all__ = [
     "Square",
     "Steering",
     "TargetedAPGD",
+    "TargetedSoftGates",
 ]

@@ -3,6 +3,7 @@
 Whatever routing the loss uses, only the real model's answer counts as a success.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,16 @@ class _ForEachBranch(APGD):
 
 def _real_logits(network: Network, point: Tensor) -> Tensor:
     return network.logits(ops.stop_gradient(point))
+
+
+def softening(temperature: float | Tensor) -> Callable[[Tensor], Tensor]:
+    """A routing's temperature that first brings a gate's logits within `WIDEST_GATE_SPREAD`."""
+
+    def divisor(gate: Tensor) -> Tensor:
+        spread = ops.stop_gradient(ops.max(gate, axis=-1) - ops.min(gate, axis=-1))
+        return (temperature * ops.maximum(spread / WIDEST_GATE_SPREAD, 1.0))[:, None]
+
+    return divisor
 
 
 def _agreement(gate_logits: list[Tensor], branch: Tensor) -> Tensor:
@@ -101,11 +112,6 @@ class SoftGates(APGD):
 
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
         temperature = ops.take(ops.convert_to_tensor(self.temperatures, "float32"), problem.aim)
-
-        def softening(gate: Tensor) -> Tensor:
-            spread = ops.stop_gradient(ops.max(gate, axis=-1) - ops.min(gate, axis=-1))
-            return (temperature * ops.maximum(spread / WIDEST_GATE_SPREAD, 1.0))[:, None]
-
-        with routing(temperature=softening):
+        with routing(temperature=softening(temperature)):
             logits = network.logits(point)
         return self.loss(logits, problem.labels), _real_logits(network, point)

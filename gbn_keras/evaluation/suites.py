@@ -112,6 +112,11 @@ def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
         # Where FAB finds what APGD missed, the loss is rough, and more starts find more.
         again = attacks.FAB(norm, radius, random_start=True, restarts=2)
         rest.append(Stage("fab-restarts", (again,), follows="fab-t"))
+    # These come last, so that all before them is exactly version 1.
+    rest += [
+        _stage("gate-evasion", attacks.GateEvasion(norm, radius)),
+        _stage("soft-gates-t", attacks.TargetedSoftGates(norm, radius)),
+    ]
     return [first, _one_step(norm, radius), *rest]
 
 
@@ -147,7 +152,7 @@ SUITES: dict[str, Suite] = {
     "none": Suite(1, lambda norm, radius, victim: []),
     "pgd": Suite(1, _pgd, caveat=f"PGD alone overstates robustness, most with gates. {_PUBLISH}"),
     "quick": Suite(1, _quick, caveat=f"The quick suite overstates robustness. {_PUBLISH}"),
-    "standard": Suite(1, _standard),
+    "standard": Suite(2, _standard),
     "paper": Suite(
         1,
         _paper,
