@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The stamps make each install happen once, and again when the dependencies change.
 STAMP := .venv/installed
+EXECUTE := TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m nbconvert --to notebook --execute \
+	--ExecutePreprocessor.record_timing=False --KernelManager.transport=ipc \
+	--ExecutePreprocessor.extra_arguments=--IPKernelApp.capture_fd_output=False
 
-.PHONY: run test test-jax lint bench strength soak
+.PHONY: run test test-jax lint notebooks notebooks-check bench strength soak
 
 run: $(STAMP)
 	$(BIN)/python -m training.run $(ARGS)
@@ -20,6 +23,13 @@ lint: $(STAMP)-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs them whole, and stores their outputs.
+notebooks: $(STAMP)-notebooks
+	$(EXECUTE) --inplace notebooks/*.ipynb
+
+notebooks-check: $(STAMP)-notebooks
+	NOTEBOOK_CHECK=1 $(EXECUTE) --output-dir .venv/notebooks notebooks/*.ipynb
 
 bench: $(STAMP)-peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -1,6 +1,5 @@
 """Time and peak memory of whole commands, at 1 and 10 times the images."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,20 +11,18 @@ import numpy as np
 
 from training.data import load_data
 
+# A child's peak memory starts at its parent's, so a small process stands between.
+_LAUNCHER = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
 
 def _measured(work: str, *arguments: object) -> dict[str, Any]:
     start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", *map(str, arguments)], stdout=sys.stderr
-    ) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{work} failed")
-    return {
-        "work": work,
-        "seconds": time.perf_counter() - start,
-        "peak_gb": usage.ru_maxrss / 2**20,
-    }
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", *map(str, arguments)]
+    kibibytes = int(subprocess.check_output(command))
+    return {"work": work, "seconds": time.perf_counter() - start, "peak_gb": kibibytes / 2**20}
 
 
 def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:

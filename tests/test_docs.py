@@ -1,21 +1,65 @@
-"""The manual's Python runs."""
+"""The manual's code runs, and what it points to exists."""
 
 import functools
+import importlib
 import re
+import shlex
+import tomllib
 
 import keras
 import numpy as np
+import pytest
 
+import export
 import gbn_keras as gbn
 from tests.helpers import ROOT
 from training.data import load_data
+from training.recipes import Recipe, from_toml, overridden, read_recipe
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("gbn_keras/**/*.md")]
+SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def test_the_readme_trains_evaluates_exports_and_serves(tmp_path, monkeypatch):
+def check_readme(names):
+    assert names["report"].examples == 4
+    np.testing.assert_allclose(names["logits"], names["classifier"](names["images"]), atol=1e-4)
+
+
+def check_training(names):
+    assert set(names["history"].history) == {"loss", "clean_accuracy", "linf_accuracy"}
+    assert int(names["model"].optimizer.iterations) == 4
+    assert np.isfinite(names["history"].history["loss"]).all()
+
+
+def check_data(names):
+    images = np.random.default_rng(0).random((2, 32, 32, 3), "float32")
+    np.testing.assert_allclose(names["classifier"](images), names["own"](images), atol=1e-5)
+
+
+def check_deploying(names):
+    assert names["metadata"]["class_names"][7] == "7"
+    np.testing.assert_allclose(names["logits"], names["classifier"](names["images"]), atol=1e-4)
+
+
+def check_several_machines(names):
+    assert int(names["model"].optimizer.iterations) == 1
+
+
+def check_analysis(names):
+    assert names["confusion"]["linf"][0, 3] > names["confusion"]["clean"][0, 3]
+
+
+def check_api(names):
+    assert len(names["seen"].gate_logits) == 4
+    assert not np.allclose(names["through_gates"], names["through_linf_branch"])
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+def test_the_python_runs(page, tmp_path, monkeypatch):
     data = load_data("mnist-sample")
     splits = [
         ((split.images(slice(count))[..., 0] * 255).round().astype("uint8"), split.labels[:count])
@@ -25,18 +69,60 @@ def test_the_readme_trains_evaluates_exports_and_serves(tmp_path, monkeypatch):
     evaluate = functools.partial(gbn.evaluate, suite="pgd")
     monkeypatch.setattr(gbn, "evaluate", lambda *arguments, suite: evaluate(*arguments))
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in blocks("README.md"):
-        exec(block, names)
-    assert names["report"].examples == 4
-    np.testing.assert_allclose(names["logits"], names["classifier"](names["images"]), atol=1e-4)
-
-
-def test_a_users_own_method_trains():
-    (block,) = blocks("docs/training.md")
-    assert len(block.splitlines()) < 30
     names = {"__name__": "example"}
-    exec(block, names)
-    assert set(names["history"].history) == {"loss", "clean_accuracy", "linf_accuracy"}
-    assert int(names["model"].optimizer.iterations) == 4
-    assert np.isfinite(names["history"].history["loss"]).all()
+    for block in blocks(page):
+        exec(block, names)
+    globals()[f"check_{page.stem.lower().replace('-', '_')}"](names)
+
+
+def commands():
+    for page in PAGES:
+        lines = "\n".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+        lines += re.findall(r"`(gbn-\w+ [^`]*)`", page.read_text())
+        yield from (line for line in lines if line.partition(" ")[0] in SCRIPTS)
+
+
+def test_the_commands_parse_and_their_recipes_exist(monkeypatch):
+    """Most would train for hours; `tests/commands` runs each at a small size."""
+    lines = [line for line in commands() if not line.endswith("--model")]
+    assert len(lines) > 20
+    for line in lines:
+        script, *words = shlex.split(line, comments=True)
+        module = importlib.import_module(SCRIPTS[script].partition(":")[0])
+        monkeypatch.setattr(module, "run_command", lambda parser, _, argv: parser.parse_args(argv))
+        arguments = vars(module.main(words))
+        if script == "gbn-train":
+            flags = {key: arguments.get(key) for key in Recipe.model_fields}
+            recipe = overridden(read_recipe(arguments["recipe"] or "default"), flags)
+            assert recipe.method in gbn.methods.METHODS
+
+
+def test_the_recipes_are_valid():
+    recipes = [from_toml(block, page.name) for page in PAGES for block in blocks(page, "toml")]
+    assert any(recipe.sweep for recipe in recipes)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+        path, _, anchor = target.partition("#")
+        file = page.parent / path if path else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    modules = (gbn, gbn.analysis, gbn.attacks, gbn.methods, gbn.models, export)
+    names = [name for module in modules for name in module.__all__]
+    assert [name for name in names if not re.search(rf"`(gbn\.)?{name}\b", manual)] == []
+
+
+def test_the_map_of_the_paper_names_real_code():
+    text = (ROOT / "docs" / "paper.md").read_text()
+    places = re.findall(r"(?:`(\w+)` in )?`(\w+/\w+\.py)`", text)
+    assert len(places) > 10
+    for function, path in places:
+        assert f"def {function}" in (ROOT / "gbn_keras" / path).read_text()

@@ -45,6 +45,9 @@ def batches(
         return tf.ensure_shape(images, (None, *split.image_shape)), tf.ensure_shape(labels, [None])
 
     order = _generator(seed, epoch).permutation(len(split))
+    options = tf.data.Options()
+    # An epoch would end by waiting up to a minute for the tuner's thread to wake.
+    options.autotune.enabled = False
     return (
         tf.data.Dataset.from_tensor_slices(order)
         .batch(batch_size)
@@ -52,6 +55,7 @@ def batches(
         .skip(start)
         .map(load_tensors, num_parallel_calls=_PARALLEL_BATCHES, deterministic=True)
         .prefetch(_PREFETCHED_BATCHES)
+        .with_options(options)
     )
 
 
