@@ -279,6 +279,7 @@ def test_forced_branch_reaches_each_branch():
         (lambda: attacks.PGD("l3", 1), "l1, l2, linf"),
         (lambda: attacks.PGD("l2", 1, steps=0), "steps"),
         (lambda: attacks.Boundary("l1", 1), "l2"),
+        (lambda: attacks.GateEvasion("l2", 1, branch=7)(*switch_model()), "from 0 to 1"),
         (lambda: attacks.Steering("l2", 1)(dense_net(), *batch()), "gated layers"),
         (lambda: gbn.ThreatModel(), "needs a radius"),
         (lambda: gbn.ThreatModel(linf=8), "8/255"),

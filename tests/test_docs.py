@@ -46,7 +46,7 @@ def check_deploying(names):
 
 
 def check_several_machines(names):
-    assert int(names["model"].optimizer.iterations) == 1
+    assert names["model"].optimizer.iterations.numpy() == 1
 
 
 def check_analysis(names):

@@ -17,6 +17,7 @@ from gbn_keras.attacks.base import Network, OnProgress, Outcome, Problem
 from gbn_keras.attacks.gate_aware import USUAL_LOGIT_SCALE, softening
 from gbn_keras.attacks.victim import Victim, in_batches
 from gbn_keras.backend import Tensor
+from gbn_keras.errors import InputError
 from gbn_keras.layers.routing import Routing, routing
 
 
@@ -40,6 +41,10 @@ class GateEvasion(TargetedAPGD):
         self, victim: Victim, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
     ) -> Outcome:
         if self.branch is not None:
+            if self.branch not in range(victim.num_domains):
+                raise InputError(
+                    f"`branch` must be from 0 to {victim.num_domains - 1}; got {self.branch!r}."
+                )
             return super().run(victim, images, labels, on_progress)
         aimed = dataclasses.replace(self, branch=self._branch_for_noise(victim, images))
         return aimed.run(victim, images, labels, on_progress)

@@ -13,6 +13,7 @@ from tests.helpers import (
     SHAPE,
     FixedBatch,
     batch,
+    classes,
     compiled,
     dense_net,
     flat_weights,
@@ -82,3 +83,11 @@ def test_a_softmax_is_seen_through():
         for last in (None, "softmax")
     )
     assert 0 < plain.union == soft.union < 1
+
+
+@pytest.mark.parametrize("kind", [gbn.attacks.GateEvasion, gbn.attacks.TargetedSoftGates])
+def test_the_targeted_gate_attacks_work_on_a_shared_gate(kind):
+    model = gbn.convert(gbn.models.lenet((16, 16, 1), 2, "bn"), 2, gates="shared", gating="hard")
+    images, _ = batch(4, (16, 16, 1))
+    labels = classes(model, images)
+    assert (classes(model, kind("l2", 8, steps=10)(model, images, labels)) != labels).all()
