@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The stamps make each install happen once, and again when the dependencies change.
 STAMP := .venv/installed
 EXECUTE := TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m nbconvert --to notebook --execute \
-	--ExecutePreprocessor.record_timing=False --KernelManager.transport=ipc \
+	--ExecutePreprocessor.record_timing=False \
 	--ExecutePreprocessor.extra_arguments=--IPKernelApp.capture_fd_output=False
 
 .PHONY: run test test-jax lint notebooks notebooks-check bench strength soak
@@ -29,7 +29,7 @@ notebooks: $(STAMP)-notebooks
 	$(EXECUTE) --inplace notebooks/*.ipynb
 
 notebooks-check: $(STAMP)-notebooks
-	NOTEBOOK_CHECK=1 $(EXECUTE) --output-dir .venv/notebooks notebooks/*.ipynb
+	NOTEBOOK_CHECK=1 TF_NUM_INTRAOP_THREADS=1 $(EXECUTE) --output-dir .venv/notebooks notebooks/*.ipynb
 
 bench: $(STAMP)-peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)

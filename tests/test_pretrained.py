@@ -31,6 +31,7 @@ def test_the_published_figures_are_of_this_file_and_the_current_suite():
         SUITES["standard"].version,
     )
     test = load_data("mnist-sample").test
+    test = test.take(slice(published["examples"]))
     images = test.images(slice(None))
     assert published["data_digest"] == data_digest(images, test.labels.astype("int32"))
     clean = np.mean(classes(gbn.models.pretrained("mnist"), images) == test.labels)
