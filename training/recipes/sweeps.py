@@ -28,7 +28,7 @@ def sweep_runs(recipe: Recipe) -> dict[str, Recipe]:
         label = "-".join(f"{key}={_plain(value)}" for key, value in chosen.items())
         name = f"{number:0{len(str(count))}}-{label}"[:LONGEST_NAME]
         is_other_method = chosen.get("method", recipe.method) != recipe.method
-        merged = keys | ({"method_options": {}} if is_other_method else {}) | chosen
+        merged: dict[str, Any] = keys | ({"method_options": {}} if is_other_method else {}) | chosen
         runs[name] = validated(merged, "In the sweep, ").with_steps_scaled_from(recipe)
     return runs
 
