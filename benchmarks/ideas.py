@@ -93,10 +93,10 @@ class Idea(NamedTuple):
     architecture: str = "convnet"
 
 
-HARDENED = gbn.methods.HardenedGBN(steps=MOSTLY_L1, shrink=False)
+LOUD = gbn.methods.HardenedGBN(quiet=False)
+HARDENED = replace(LOUD, steps=MOSTLY_L1, shrink=False)
 WORST = Trial(on_mixture=True, worst_case=True)
 IDEAS = {
-    "gbn": Idea(gbn.methods.GBN()),
     "through-gates": Idea(Trial()),
     "misrouting": Idea(Trial(misrouting=0.3)),
     "mixture": Idea(Trial(on_mixture=True)),
@@ -113,10 +113,9 @@ IDEAS = {
     "bands-avg": Idea(gbn.methods.AVG(), "bandnet"),
     "bands-plain-worst-apgd": Idea(PlainTwin(steps=MOSTLY_L1, shrink=False), "bandnet"),
     "lenet-gbn": Idea(gbn.methods.GBN(), "lenet"),
-    "lenet-mbn": Idea(gbn.methods.MBN(), "lenet"),
-    "lenet-hardened": Idea(gbn.methods.HardenedGBN(), "lenet"),
-    "lenet-hardened-no-shrink": Idea(gbn.methods.HardenedGBN(shrink=False), "lenet"),
-    "lenet-hardened-mostly-l1": Idea(gbn.methods.HardenedGBN(steps=MOSTLY_L1), "lenet"),
+    "lenet-hardened": Idea(LOUD, "lenet"),
+    "lenet-hardened-mostly-l1": Idea(replace(LOUD, steps=MOSTLY_L1), "lenet"),
+    "lenet-hardened-quiet": Idea(gbn.methods.HardenedGBN(), "lenet"),
 }
 
 

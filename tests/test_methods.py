@@ -9,6 +9,7 @@ from scipy import special
 
 import gbn_keras as gbn
 from benchmarks.linear import largest_gain, linear_classifier
+from benchmarks.passes import passes_per_image
 from gbn_keras import methods
 from gbn_keras.fitting.steps import make_step
 from gbn_keras.methods.pat import lpips_embedding
@@ -88,7 +89,7 @@ def test_hardened_gbn_attacks_through_the_gates_and_trains_on_their_mixture():
     norm, random = classifier.layers[2], np.random.default_rng(0)
     for weight in (norm.gamma, norm.beta):
         weight.assign(random.normal(size=weight.shape))
-    method, threat = methods.HardenedGBN(attack="pgd", **ONE_STEP), gbn.ThreatModel(linf=0.1)
+    method, threat = methods.HardenedGBN(clean_weight=0.3, **ONE_STEP), gbn.ThreatModel(linf=0.1)
     made = made_by(method, classifier, (images, labels), threat)
     assert [domain for _, domain in made.values()] == [0, 1]
     gradient = input_gradient(
@@ -110,9 +111,33 @@ def test_hardened_gbn_attacks_through_the_gates_and_trains_on_their_mixture():
         mixed = np.einsum("nk,knc->nc", special.softmax(gate, axis=1), branches)
         class_losses.append(cross_entropy(classifier.layers[-1](np.tanh(mixed)), labels))
         gate_losses.append(cross_entropy(gate, np.full(12, domain)))
-    expected = np.max(class_losses, axis=0).mean() + np.mean(gate_losses)
+    expected = np.mean(np.max(class_losses, axis=0) + 0.3 * class_losses[0]) + np.mean(gate_losses)
     found = first_loss(method, classifier, (images, labels), threat)
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_hardened_gbn_starts_half_of_its_linf_attacks_at_the_image():
+    images, labels = np.full((400, *SHAPE), 0.5, "float32"), np.zeros(400, "int32")
+    standing_still = {"attack": "pgd", "steps": 1, "step_sizes": {"linf": 1e-9}}
+
+    def starts(**options):
+        method, threat = methods.HardenedGBN(**standing_still, **options), gbn.ThreatModel(linf=0.1)
+        made = made_by(method, gated_net(2), (images, labels), threat)
+        return lengths("linf", made["linf"][0], images) / 0.1
+
+    quiet = starts()
+    assert [(quiet <= share).mean() for share in (1e-4, 0.5, 1.001)] == pytest.approx(
+        [0.5, 0.75, 1], abs=0.07
+    )
+    assert starts(quiet=False).min() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("method", "gradients", "forwards"),
+    [(methods.MAX(steps=2), 3 * 2 + 2, 3), (methods.MSD(steps=2), 2 + 1, 2 * 3)],
+)
+def test_a_budget_counts_every_pass_of_a_step(method, gradients, forwards):
+    assert passes_per_image(method, THREAT) == 3 * gradients + forwards
 
 
 @pytest.mark.parametrize(("method", "lines"), [(methods.GBN, 1), (methods.HardenedGBN, 0)])

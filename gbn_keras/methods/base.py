@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gbn_keras.methods.step import Step
 
 DEFAULT_STEPS = 10
-_NOT_NEGATIVE = ("warmup_epochs", "beta", "bound", "pairing")
+_NOT_NEGATIVE = ("warmup_epochs", "beta", "bound", "pairing", "clean_weight")
 
 
 class Examples(NamedTuple):

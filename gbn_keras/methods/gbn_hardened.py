@@ -5,11 +5,23 @@ from dataclasses import dataclass
 import keras
 from keras import ops
 
-from gbn_keras.attacks import APGD
+from gbn_keras import backend
+from gbn_keras.attacks import APGD, PGD
+from gbn_keras.attacks.base import Network, Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.step import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class _QuietPGD(PGD):
+    """Half of the examples start at the image, and the rest in noise of a random size."""
+
+    def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
+        draw = backend.uniform(ops.shape(problem.radius), backend.fold_seed(seed, 0))
+        radius = ops.relu(2 * draw - 1) * problem.radius
+        return super().start(network, problem._replace(radius=radius), seed)
 
 
 @keras.saving.register_keras_serializable("gbn_keras.methods")
@@ -24,16 +36,30 @@ class HardenedGBN(Method):
     Args:
         shrink: Whether APGD in l1 starts at random within three times the radius and shrinks to
             it. That finds pixels which have no gradient near the image, as under max pooling.
+        quiet: Whether the linf attack is PGD that starts in little or no noise. Full noise, and
+            APGD's long first step, alert the gates, so that only the linf branch is ever attacked.
+        clean_weight: Of the clean loss, beside the worst version's.
     """
 
     attack: str = "apgd"
     shrink: bool = True
+    quiet: bool = True
+    clean_weight: float = 0.0
 
     normalization = "gbn"
 
     def training_attack(self, norm: str) -> GradientAttack:
         if self.shrink and (self.attack, norm) == ("apgd", "l1"):
             return APGD(norm, 0, steps=self.steps_in(norm), random_start=self.random_start)
+        if self.quiet and norm == "linf":
+            return _QuietPGD(
+                norm,
+                0,
+                steps=self.steps_in(norm),
+                step_size=(self.step_sizes or {}).get(norm),
+                random_start=self.random_start,
+                early_stop=self.early_stop,
+            )
         return super().training_attack(norm)
 
     def examples(self, step: Step) -> dict[str, Examples]:
@@ -47,4 +73,5 @@ class HardenedGBN(Method):
         return gated
 
     def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
-        return ops.max(ops.stack([step.loss(batch) for batch in logits.values()]), axis=0)
+        worst = ops.max(ops.stack([step.loss(batch) for batch in logits.values()]), axis=0)
+        return worst + self.clean_weight * step.loss(logits["clean"])
