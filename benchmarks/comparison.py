@@ -23,7 +23,7 @@ from training.runs.assembly import make_method
 VALIDATION_IMAGES, TRAINING_IMAGES = 300, 59_700
 LEADERS, SEEDS = 2, 3
 # In ten steps of the default size, PGD is weak in l1.
-PGD = {"step_sizes": {"l1": 4.0, "l2": 0.4, "linf": 0.05}}
+PGD: dict[str, object] = {"step_sizes": {"l1": 4.0, "l2": 0.4, "linf": 0.05}}
 SETTINGS: dict[str, dict[str, object]] = {
     "avg": PGD,
     "max": PGD,
