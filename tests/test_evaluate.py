@@ -158,6 +158,9 @@ def test_the_suites_hold_the_attacks_that_they_promise():
             "steering",
             "soft-gates",
         } | gate_aware < set(names("standard", norm))
+    assert names("standard", "linf")[-2:] == ["gate-evasion-weights", "square-long"]
+    victim = victim_of(dense_net(), SHAPE)
+    assert "square-long" not in names("standard", "linf")
 
 
 def test_examples_stay_wrong_and_in_the_ball_at_another_batch_size(net, baseline):

@@ -117,6 +117,15 @@ def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
         _stage("gate-evasion", attacks.GateEvasion(norm, radius)),
         _stage("soft-gates-t", attacks.TargetedSoftGates(norm, radius)),
     ]
+    if norm == "linf":
+        # No one balance between the gates and the class suits every image.
+        light = attacks.GateEvasion(norm, radius, gate_weight=0.25, targets=4)
+        heavy = attacks.GateEvasion(norm, radius, gate_weight=3.0, targets=4, steps=100)
+        rest.append(_stage("gate-evasion-weights", light, heavy))
+    if norm == "linf" and victim.num_domains > 1:
+        # Where a search beats the gates' gradients, a longer one, with finer squares, finds more.
+        longer = attacks.Square(norm, radius, queries=15_000)
+        rest.append(Stage("square-long", (longer,), follows="square"))
     return [first, _one_step(norm, radius), *rest]
 
 
