@@ -1,6 +1,9 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# As gbn_keras does, but here Keras is imported first. Other kernels than the commands' would round
+# differently.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Thread pools that compete for the same cores are slower than one thread each.
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
