@@ -11,7 +11,7 @@ from pathlib import Path
 import tomli_w
 
 import gbn_keras as gbn
-from benchmarks.ideas import PlainTwin
+from benchmarks import plain_twin
 from benchmarks.models import PAPER_THREAT
 from benchmarks.passes import passes_per_image
 from export.loading import load_model
@@ -35,7 +35,7 @@ SETTINGS: dict[str, dict[str, object]] = {
     "mbn": PGD,
     "gbn": PGD,
     "gbn-hardened": {},
-    "plain-twin": {},
+    plain_twin.NAME: {},
 }
 
 
@@ -87,15 +87,18 @@ def main() -> int:
     parser.add_argument("--model", default="lenet", choices=gbn.models.ARCHITECTURES)
     parser.add_argument("--passes", type=int, default=12_000_000)
     parser.add_argument("--only", nargs="+", choices=SETTINGS, help="these, with one seed")
+    parser.add_argument("--seed", type=int, default=0, help="that seed, for --only")
     parser.add_argument("--out", type=Path, default=Path("runs/comparison"))
     arguments = parser.parse_args()
+    if arguments.seed and not arguments.only:
+        parser.error("--seed needs --only")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    # The control that tells the gates' share in gbn-hardened from that of its attacks and loss.
-    gbn.methods.METHODS["plain-twin"] = PlainTwin
+    gbn.methods.METHODS[plain_twin.NAME] = plain_twin.PlainTwin
     folders, unions = [], {}
     for method in arguments.only or SETTINGS:
-        folders.append(trained(method, 0, arguments))
-        unions[method] = validation_union(folders[-1], arguments.data)
+        folders.append(trained(method, arguments.seed, arguments))
+        if arguments.seed == 0:
+            unions[method] = validation_union(folders[-1], arguments.data)
     leaders = [] if arguments.only else sorted(unions, key=lambda name: -unions[name])[:LEADERS]
     folders += [trained(method, seed, arguments) for method in leaders for seed in range(1, SEEDS)]
     return compare.main([*map(str, folders), "--format", "markdown"])

@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 import gbn_keras as gbn
 from benchmarks.models import PAPER_THREAT
+from benchmarks.plain_twin import PlainTwin
 from gbn_keras.attacks import losses
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.fast_paths import fast_inference
@@ -80,12 +81,6 @@ class Trial(Method):
         survives = ops.cast(losses.margin(logits["linf"], step.labels) < 0, "float32")
         drift = survives * losses.divergence(logits["linf"], logits["l1"])
         return worst + self.pairing * drift / ops.maximum(ops.mean(survives), 1 / step.count)
-
-
-class PlainTwin(gbn.methods.HardenedGBN):
-    """The same attacks and loss, for plain BatchNormalization."""
-
-    normalization = "bn"
 
 
 class Idea(NamedTuple):

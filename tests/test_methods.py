@@ -8,6 +8,7 @@ from keras import layers, ops
 from scipy import special
 
 import gbn_keras as gbn
+from benchmarks import plain_twin
 from benchmarks.linear import largest_gain, linear_classifier
 from benchmarks.passes import passes_per_image
 from gbn_keras import methods
@@ -24,6 +25,8 @@ from tests.helpers import (
     gated_net,
     lengths,
 )
+from training.recipes import read_recipe
+from training.runs.assembly import make_method
 
 ONE_STEP = {"steps": 1, "random_start": False}
 
@@ -138,6 +141,14 @@ def test_hardened_gbn_starts_half_of_its_linf_attacks_at_the_image():
 )
 def test_a_budget_counts_every_pass_of_a_step(method, gradients, forwards):
     assert passes_per_image(method, THREAT) == 3 * gradients + forwards
+
+
+@pytest.mark.parametrize("stage", plain_twin.STAGES)
+def test_the_plain_twin_has_the_pretrained_models_settings_without_gates(stage, monkeypatch):
+    monkeypatch.setitem(methods.METHODS, plain_twin.NAME, plain_twin.PlainTwin)
+    gated, plain = make_method(read_recipe(stage)), make_method(plain_twin.twin_of(stage))
+    assert (gated.normalization, plain.normalization) == ("gbn", "bn")
+    assert vars(plain) == vars(gated)
 
 
 @pytest.mark.parametrize(("method", "lines"), [(methods.GBN, 1), (methods.HardenedGBN, 0)])
