@@ -8,8 +8,6 @@ import json
 import math
 from pathlib import Path
 
-import tomli_w
-
 import gbn_keras as gbn
 from benchmarks import plain_twin
 from benchmarks.models import PAPER_THREAT
@@ -17,7 +15,7 @@ from benchmarks.passes import passes_per_image
 from export.loading import load_model
 from training import compare, run
 from training.data import hold_out, load_data
-from training.recipes import Recipe
+from training.recipes import Recipe, to_toml
 from training.runs.assembly import make_method
 
 VALIDATION_IMAGES, TRAINING_IMAGES = 300, 59_700
@@ -63,8 +61,7 @@ def recipe_for(method: str, model: str, budget: int) -> Recipe:
 def trained(method: str, seed: int, arguments: argparse.Namespace) -> Path:
     recipe, folder = arguments.out / f"{method}.toml", arguments.out / f"{method}-{seed}"
     if not recipe.exists():
-        keys = recipe_for(method, arguments.model, arguments.passes).model_dump(exclude_none=True)
-        recipe.write_text(tomli_w.dumps(keys))
+        recipe.write_text(to_toml(recipe_for(method, arguments.model, arguments.passes)))
     flags = ["--data", arguments.data, "--seed", str(seed), "--out", str(folder), "--resume"]
     if not (folder / "report.json").exists() and (status := run.main([str(recipe), *flags])):
         raise SystemExit(status)
