@@ -57,7 +57,7 @@ def test_pgd_reaches_the_closed_form_optimum(linear, norm):
 
 
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("kind", [attacks.APGD, attacks.TargetedAPGD, attacks.FAB])
+@pytest.mark.parametrize("kind", [attacks.APGD, attacks.TargetedAPGD, attacks.FAB, attacks.FMN])
 def test_white_box_attacks_break_all_just_outside_and_none_inside(linear, norm, kind):
     model, (images, labels), distance = linear[norm]
     outside = 1.1 if norm == "l1" and kind is not attacks.FAB else 1.01
@@ -90,6 +90,18 @@ def test_other_attacks_come_near_the_known_distance(linear, attack, beyond):
     found = attack(model, images, labels)
     assert_feasible(attack, found, images)
     assert (classes(model, found) != labels).all()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_fmn_breaks_a_model_that_is_flat_around_each_image(linear, norm):
+    model, (images, labels), distance = linear[norm]
+    limit = float(np.abs(model(images)[:, 1]).min()) / 4
+    flat = keras.Sequential([model, layers.Lambda(lambda z: ops.clip(z, -limit, limit))])
+
+    def standing(kind):
+        return (classes(flat, kind(norm, 1.2 * distance)(flat, images, labels)) == labels).sum()
+
+    assert (standing(attacks.FAB), standing(attacks.FMN)) == (8, 0)
 
 
 @pytest.mark.skipif(attacks.BrendelBethge.unavailable() is not None, reason="needs foolbox")

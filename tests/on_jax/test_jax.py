@@ -85,6 +85,12 @@ def test_a_softmax_is_seen_through():
     assert 0 < plain.union == soft.union < 1
 
 
+def test_fmn_comes_from_another_class_to_the_known_distance():
+    model, (images, labels), distance = linear_problem("l2", 8)
+    found = gbn.attacks.FMN("l2", 1.01 * distance)(model, images, labels)
+    assert (classes(model, found) != labels).all()
+
+
 @pytest.mark.parametrize("kind", [gbn.attacks.GateEvasion, gbn.attacks.TargetedSoftGates])
 def test_the_targeted_gate_attacks_work_on_a_shared_gate(kind):
     model = gbn.convert(gbn.models.lenet((16, 16, 1), 2, "bn"), 2, gates="shared", gating="hard")
