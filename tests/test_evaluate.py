@@ -157,10 +157,12 @@ def test_the_suites_hold_the_attacks_that_they_promise():
             "square",
             "steering",
             "soft-gates",
+            "fmn",
         } | gate_aware < set(names("standard", norm))
-    assert names("standard", "linf")[-2:] == ["gate-evasion-weights", "square-long"]
+    assert names("standard", "linf")[-3:] == ["gate-evasion-weights", "square-long", "fmn"]
     victim = victim_of(dense_net(), SHAPE)
     assert "square-long" not in names("standard", "linf")
+    assert "fmn" in names("standard", "l2")
 
 
 def test_examples_stay_wrong_and_in_the_ball_at_another_batch_size(net, baseline):
@@ -281,6 +283,17 @@ def test_examples_without_a_start_are_counted_and_the_rest_go_on(monkeypatch):
     report = gbn.evaluate(constant, *threshold_problem()[1:], gbn.ThreatModel(l2=0.1), "walk")
     assert report.union == 1 and mentions(report.notes, "no starting point for 10 images")
     assert gbn.evaluate(*threshold_problem(), gbn.ThreatModel(l2=0.1), "walk").union == 0
+
+
+def test_the_report_says_when_fmn_has_no_other_class_to_start_from(monkeypatch):
+    model, (images, labels), distance = linear_problem("l2", 8)
+    stage = Stage("fmn", (attacks.FMN("l2", distance / 2, steps=5),))
+    monkeypatch.setitem(suites.SUITES, "fmn", Suite(1, lambda *_: [stage]))
+    mixed, one_class = (
+        gbn.evaluate(model, images[rows], labels[rows], gbn.ThreatModel(l2=distance / 2), "fmn")
+        for rows in (slice(None), labels == 0)
+    )
+    assert mixed.notes == [] and mentions(one_class.notes, "no starting point for 4 images")
 
 
 def test_a_mixed_precision_model_is_judged_in_float32(net, baseline):

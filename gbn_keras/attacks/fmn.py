@@ -67,10 +67,11 @@ class FMN(IterativeAttack):
             return ops.where(wrong, near, middle), ops.where(wrong, middle, far), count + 1
 
         other = _image_of_another_class(problem, seed)
-        far = ops.where(is_wrong(other), other, backend.uniform(ops.shape(other), seed))
-        has_start = is_wrong(far)[:, 0]
+        # Noise is a poor start, so the report must count it as none.
+        has_start = is_wrong(other)
+        far = ops.where(has_start, other, backend.uniform(ops.shape(other), seed))
         far = backend.while_loop(lambda s: s[2] < BISECTIONS, halve, (problem.images, far, 0))[1]
-        return Approach(far, self.geometry.measure(far - problem.images), has_start)
+        return Approach(far, self.geometry.measure(far - problem.images), has_start[:, 0])
 
     def step(
         self, network: Network, problem: Problem, state: Approach, index: Tensor, seed: Tensor

@@ -112,7 +112,7 @@ def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
         # Where FAB finds what APGD missed, the loss is rough, and more starts find more.
         again = attacks.FAB(norm, radius, random_start=True, restarts=2)
         rest.append(Stage("fab-restarts", (again,), follows="fab-t"))
-    # These come last, so that all before them is exactly version 1.
+    # All before these is exactly version 1.
     rest += [
         _stage("gate-evasion", attacks.GateEvasion(norm, radius)),
         _stage("soft-gates-t", attacks.TargetedSoftGates(norm, radius)),
@@ -126,6 +126,8 @@ def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
         # Where a search beats the gates' gradients, a longer one, with finer squares, finds more.
         longer = attacks.Square(norm, radius, queries=15_000)
         rest.append(Stage("square-long", (longer,), follows="square"))
+    # Last, so that all before it is exactly version 2. In l2 a second start finds more.
+    rest.append(_stage("fmn", attacks.FMN(norm, radius, restarts=2 if norm == "l2" else 1)))
     return [first, _one_step(norm, radius), *rest]
 
 
@@ -161,7 +163,7 @@ SUITES: dict[str, Suite] = {
     "none": Suite(1, lambda norm, radius, victim: []),
     "pgd": Suite(1, _pgd, caveat=f"PGD alone overstates robustness, most with gates. {_PUBLISH}"),
     "quick": Suite(1, _quick, caveat=f"The quick suite overstates robustness. {_PUBLISH}"),
-    "standard": Suite(2, _standard),
+    "standard": Suite(3, _standard),
     "paper": Suite(
         1,
         _paper,
