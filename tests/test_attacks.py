@@ -270,6 +270,18 @@ def test_gate_aware_attacks_move_a_gate_that_hides_its_gradient(gating):
     assert standing(attacks.TargetedSoftGates) == 0
 
 
+def test_fmn_through_soft_gates_finds_the_known_distance_to_a_hard_gate():
+    model, images, labels = switch_model("hard", sharpness=100)
+    # The only start lies off the shortest path, which moves the first pixel by 0.095.
+    images[-1, 0, :, 0], labels[-1] = (1.0, 0.9), 1
+
+    def standing(kind, radius):
+        return (classes(model, kind("l1", radius)(model, images, labels))[:-1] == 0).sum()
+
+    assert standing(attacks.FMN, 0.11) == standing(attacks.SoftGatesFMN, 0.094) == 7
+    assert standing(attacks.SoftGatesFMN, 0.11) == 0
+
+
 def test_forced_branch_reaches_each_branch():
     """Branch 1 alone has a gradient; the real model, in branch 0, has a cliff in the same place."""
     norm = gbn.GatedBatchNormalization(2, gate=None)

@@ -7,7 +7,7 @@ from gbn_keras.attacks.brendel_bethge import BrendelBethge
 from gbn_keras.attacks.carlini_wagner import CarliniWagner
 from gbn_keras.attacks.fab import FAB
 from gbn_keras.attacks.fast_gradient import FGSM, MIFGSM
-from gbn_keras.attacks.fmn import FMN
+from gbn_keras.attacks.fmn import FMN, SoftGatesFMN
 from gbn_keras.attacks.gate_aware import ForcedBranch, GateFooling, SoftGates, Steering
 from gbn_keras.attacks.gaussian_noise import GaussianNoise
 from gbn_keras.attacks.nattack import NAttack
@@ -34,6 +34,7 @@ __all__ = [
     "GaussianNoise",
     "NAttack",
     "SoftGates",
+    "SoftGatesFMN",
     "Square",
     "Steering",
     "TargetedAPGD",

@@ -91,7 +91,9 @@ def test_fmn_comes_from_another_class_to_the_known_distance():
     assert (classes(model, found) != labels).all()
 
 
-@pytest.mark.parametrize("kind", [gbn.attacks.GateEvasion, gbn.attacks.TargetedSoftGates])
+@pytest.mark.parametrize(
+    "kind", [gbn.attacks.GateEvasion, gbn.attacks.TargetedSoftGates, gbn.attacks.SoftGatesFMN]
+)
 def test_the_targeted_gate_attacks_work_on_a_shared_gate(kind):
     model = gbn.convert(gbn.models.lenet((16, 16, 1), 2, "bn"), 2, gates="shared", gating="hard")
     images, _ = batch(4, (16, 16, 1))
