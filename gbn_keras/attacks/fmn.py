@@ -16,7 +16,7 @@ from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.gate_aware import softening
 from gbn_keras.attacks.iterative import IterativeAttack, likeliest_rivals
-from gbn_keras.attacks.victim import Victim, ascent
+from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.routing import routing
 from gbn_keras.threat import L2, Norm
@@ -78,7 +78,8 @@ class FMN(IterativeAttack):
     def step(
         self, network: Network, problem: Problem, state: Approach, index: Tensor, seed: Tensor
     ) -> tuple[Approach, Trial]:
-        gradient, lead, logits = self._slope(network, problem, state.point)
+        gradient, _, logits = network.climb(self, problem, state.point)
+        lead = losses.margin(logits, problem.labels)
         size = self.step_size or (0.3 if self.norm == "l2" else 1.0)
         progress = ops.cast(index, "float32") / self.steps
         closer = _closer(self.geometry, size, problem, state, gradient, lead[:, None] > 0, progress)
@@ -87,14 +88,10 @@ class FMN(IterativeAttack):
     def lacks_start(self, state: Approach) -> Tensor:
         return ops.logical_not(state.has_start)
 
-    def _slope(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, ...]:
-        """The gradient to follow, and the real model's margin and logits."""
-
-        def margin(point: Tensor) -> tuple[Tensor, Tensor]:
-            logits = network.logits(point)
-            return losses.margin(logits, problem.labels), logits
-
-        return ascent(margin, point)
+    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
+        """The margin to raise, and the real model's logits."""
+        logits = network.logits(point)
+        return losses.margin(logits, problem.labels), logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,11 +107,10 @@ class SoftGatesFMN(FMN):
     access = "gate-aware"
     passes_per_step = 4
 
-    def _slope(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, ...]:
+    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
         with routing(temperature=softening(self.temperature)):
-            gradient, _, _ = super()._slope(network, problem, point)
-        logits = network.logits(point)
-        return gradient, losses.margin(logits, problem.labels), logits
+            logits = network.logits(point)
+        return losses.margin(logits, problem.labels), network.logits(ops.stop_gradient(point))
 
 
 def _image_of_another_class(problem: Problem, seed: Tensor) -> Tensor:
