@@ -38,6 +38,12 @@ def assert_same(found, expected):
         np.testing.assert_allclose(fast, plain, atol=1e-4 * np.abs(plain).max())
 
 
+@tf.function(autograph=False)
+def stock_convolution(inputs, *options):
+    # A graph drops the kernel's gradient, which can corrupt memory on AVX2 (oneDNN issue 6035).
+    return value_and_gradient(lambda x: ops.conv(x, *options), inputs)
+
+
 @pytest.mark.parametrize(
     "convolve", [tiling.tiled_convolution, tiling.convolution_with_tiled_gradient]
 )
@@ -54,12 +60,8 @@ def test_tiled_convolutions_equal_the_stock_one(convolve):
             tuple(random.integers(1, 4, 2).tolist()),
             str(random.choice(["same", "valid"])),
         )
-        assert_same(
-            *(
-                value_and_gradient(lambda x, f=f, o=options: f(x, *o), inputs)
-                for f in (convolve, ops.conv)
-            )
-        )
+        found = value_and_gradient(lambda x, o=options: convolve(x, *o), inputs)
+        assert_same(found, stock_convolution(inputs, *options))
 
 
 def test_pooling_equals_the_stock_layer_on_ties_and_odd_sizes():
