@@ -160,6 +160,8 @@ def test_the_suites_hold_the_attacks_that_they_promise():
             "fmn",
         } | gate_aware < set(names("standard", norm))
     assert names("standard", "linf")[-3:] == ["gate-evasion-weights", "square-long", "fmn"]
+    for norm in ("l1", "l2"):
+        assert names("standard", norm)[-2:] == ["fmn", "soft-gates-fmn"]
     victim = victim_of(dense_net(), SHAPE)
     assert "square-long" not in names("standard", "linf")
     assert "fmn" in names("standard", "l2")

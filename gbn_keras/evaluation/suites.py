@@ -126,8 +126,10 @@ def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
         # Where a search beats the gates' gradients, a longer one, with finer squares, finds more.
         longer = attacks.Square(norm, radius, queries=15_000)
         rest.append(Stage("square-long", (longer,), follows="square"))
-    # Last, so that all before it is exactly version 2. In l2 a second start finds more.
+    # All before this is exactly version 2. In l2 a second start finds more.
     rest.append(_stage("fmn", attacks.FMN(norm, radius, restarts=2 if norm == "l2" else 1)))
+    if norm != "linf":  # All before this is exactly version 3.
+        rest.append(_stage("soft-gates-fmn", attacks.SoftGatesFMN(norm, radius)))
     return [first, _one_step(norm, radius), *rest]
 
 
@@ -163,7 +165,7 @@ SUITES: dict[str, Suite] = {
     "none": Suite(1, lambda norm, radius, victim: []),
     "pgd": Suite(1, _pgd, caveat=f"PGD alone overstates robustness, most with gates. {_PUBLISH}"),
     "quick": Suite(1, _quick, caveat=f"The quick suite overstates robustness. {_PUBLISH}"),
-    "standard": Suite(3, _standard),
+    "standard": Suite(4, _standard),
     "paper": Suite(
         1,
         _paper,
