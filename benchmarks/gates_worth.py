@@ -12,6 +12,7 @@ import gbn_keras as gbn
 from benchmarks.models import PAPER_THREAT, test_images
 from export.loading import load_model
 from gbn_keras import analysis
+from gbn_keras.evaluation.suites import SUITES
 
 PROBE_IMAGES = 30
 
@@ -36,9 +37,18 @@ def main() -> None:
     parser.add_argument("--examples", type=int, default=1000)
     parser.add_argument("--out", type=Path, default=Path("runs/gates-worth.json"))
     arguments = parser.parse_args()
+    settings = {
+        "model": arguments.model,
+        "examples": arguments.examples,
+        "suite_version": SUITES["standard"].version,
+    }
+    results = {"settings": settings}
+    if arguments.out.exists():
+        results = json.loads(arguments.out.read_text())
+    if results.get("settings") != settings:
+        parser.error(f"{arguments.out} was not made with {settings}. Choose another --out.")
     classifier = load_model(arguments.model).function
     test = test_images("mnist-sample", arguments.examples)
-    results = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
 
     def gate_accuracy() -> dict[str, list[float]]:

@@ -40,7 +40,7 @@ def evaluate(
         y: Class numbers, or one-hot.
         threat: The norms and radii.
         suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"` or `"none"`.
-        seed: The same seed and batch size give the same report.
+        seed: The same seed and batch size give the same report on one kind of CPU.
         batch_size: The most images attacked at once in each norm. Lower it if memory runs out.
         twin: The Keras model that `classifier` was exported from. Attacks that `classifier` does
             not allow run on the twin, and `classifier` judges their examples.
