@@ -13,6 +13,7 @@ from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
 from gbn_keras.attacks import PGD
 from gbn_keras.attacks.base import Network, Problem
+from gbn_keras.attacks.gate_aware import real_logits
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
 from gbn_keras.layers.conversion import with_replacements
@@ -38,7 +39,7 @@ class _BranchPGD(PGD):
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
         with routing(problem.aim):
             logits = network.logits(point)
-        return self.loss(logits, problem.labels), network.logits(ops.stop_gradient(point))
+        return self.loss(logits, problem.labels), real_logits(network, point)
 
 
 @guarded

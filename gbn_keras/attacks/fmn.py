@@ -14,7 +14,7 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem, Trial
-from gbn_keras.attacks.gate_aware import softening
+from gbn_keras.attacks.gate_aware import real_logits, softening
 from gbn_keras.attacks.iterative import IterativeAttack, likeliest_rivals
 from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
@@ -110,7 +110,7 @@ class SoftGatesFMN(FMN):
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
         with routing(temperature=softening(self.temperature)):
             logits = network.logits(point)
-        return losses.margin(logits, problem.labels), network.logits(ops.stop_gradient(point))
+        return losses.margin(logits, problem.labels), real_logits(network, point)
 
 
 def _image_of_another_class(problem: Problem, seed: Tensor) -> Tensor:

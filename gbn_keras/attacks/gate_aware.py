@@ -29,7 +29,8 @@ class _ForEachBranch(APGD):
         return [np.full_like(labels, branch) for branch in range(victim.num_domains)]
 
 
-def _real_logits(network: Network, point: Tensor) -> Tensor:
+def real_logits(network: Network, point: Tensor) -> Tensor:
+    """The model's own answer, for an objective that takes its gradient from another routing."""
     return network.logits(ops.stop_gradient(point))
 
 
@@ -57,7 +58,7 @@ class ForcedBranch(_ForEachBranch):
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
         with routing(problem.aim):
             logits = network.logits(point)
-        return self.loss(logits, problem.labels), _real_logits(network, point)
+        return self.loss(logits, problem.labels), real_logits(network, point)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,7 @@ class Steering(_ForEachBranch):
         # Otherwise a model could drown the gates' term by scaling its logits up.
         loss = self.loss(logits * (USUAL_LOGIT_SCALE / problem.logit_scale), problem.labels)
         pull = self.gate_weight * _agreement(seen.gate_logits, problem.aim)
-        return loss + pull, _real_logits(network, point) if self.forced else logits
+        return loss + pull, real_logits(network, point) if self.forced else logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,4 +115,4 @@ class SoftGates(APGD):
         temperature = ops.take(ops.convert_to_tensor(self.temperatures, "float32"), problem.aim)
         with routing(temperature=softening(temperature)):
             logits = network.logits(point)
-        return self.loss(logits, problem.labels), _real_logits(network, point)
+        return self.loss(logits, problem.labels), real_logits(network, point)

@@ -14,7 +14,7 @@ from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.apgd import TargetedAPGD
 from gbn_keras.attacks.base import Network, OnProgress, Outcome, Problem
-from gbn_keras.attacks.gate_aware import USUAL_LOGIT_SCALE, softening
+from gbn_keras.attacks.gate_aware import USUAL_LOGIT_SCALE, real_logits, softening
 from gbn_keras.attacks.victim import Victim, in_batches
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
@@ -87,7 +87,7 @@ class TargetedSoftGates(TargetedAPGD):
         with routing(temperature=softening(self.temperature)):
             logits = network.logits(point)
         lead = losses.targeted_margin(logits, problem.labels, problem.aim)
-        return lead, network.logits(ops.stop_gradient(point))
+        return lead, real_logits(network, point)
 
 
 def _real_gates(seen: Routing) -> list[Tensor]:
