@@ -1,10 +1,13 @@
 """What all commands share. It imports no TensorFlow, so that `--help` answers at once."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
+
+from export.quiet import importing_quietly
 
 
 class UsageError(ValueError):
@@ -36,7 +39,9 @@ def run_command(
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     try:
-        work(parser.parse_args(argv))
+        wants_notices = os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0"
+        with contextlib.nullcontext() if wants_notices else importing_quietly():
+            work(parser.parse_args(argv))
     except ValueError as error:
         if not _is_mistake(error):
             raise

@@ -94,3 +94,33 @@ def switch_model(gating="soft", sharpness=4.0):
     norm.beta.assign([[0, 0], [0, -1]])
     head.set_weights([np.array([[0, 0], [1, -1]])])
     return model, np.full((8, 1, 2, 1), 0.5, "float32"), np.zeros(8, "int32")
+
+
+def write_resnet_file(path, stages, classes=1000, blocks=2):
+    """Random weights for the first stages of a ResNet-18, under timm's names."""
+    import safetensors.numpy
+
+    random, arrays = np.random.default_rng(0), {}
+
+    def unit(convolution, norm, after, before, size):
+        spread = 1 / (size * before**0.5)
+        arrays[f"{convolution}.weight"] = random.normal(0, spread, (after, before, size, size))
+        for name in ("weight", "running_var"):
+            arrays[f"{norm}.{name}"] = random.uniform(0.5, 1.5, after)
+        for name in ("bias", "running_mean"):
+            arrays[f"{norm}.{name}"] = random.normal(0, 0.2, after)
+        arrays[f"{norm}.num_batches_tracked"] = np.array(1)
+
+    unit("conv1", "bn1", 64, 3, 7)
+    width = 64
+    for stage, block in np.ndindex(stages, blocks):
+        name, before, width = f"layer{stage + 1}.{block}", width, 64 << stage
+        unit(f"{name}.conv1", f"{name}.bn1", width, before, 3)
+        unit(f"{name}.conv2", f"{name}.bn2", width, width, 3)
+        if before != width:
+            unit(f"{name}.downsample.0", f"{name}.downsample.1", width, before, 1)
+    arrays["fc.weight"], arrays["fc.bias"] = (
+        random.normal(size=shape) for shape in ((classes, width), classes)
+    )
+    safetensors.numpy.save_file({key: each.astype("float32") for key, each in arrays.items()}, path)
+    return path

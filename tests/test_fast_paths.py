@@ -1,5 +1,6 @@
 """Each fast path equals the plain one."""
 
+import contextlib
 import threading
 
 import keras
@@ -11,7 +12,8 @@ from keras import layers, ops
 import gbn_keras as gbn
 from gbn_keras.evaluation.campaign import Forgetful
 from gbn_keras.fitting.feeding import ShuffledArrays
-from gbn_keras.layers import fast_paths, tiling
+from gbn_keras.layers import fast_paths, tiling, winograd
+from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
 from tests.helpers import (
     THREAT,
@@ -62,6 +64,73 @@ def test_tiled_convolutions_equal_the_stock_one(convolve):
         )
         found = value_and_gradient(lambda x, o=options: convolve(x, *o), inputs)
         assert_same(found, stock_convolution(inputs, *options))
+
+
+def test_winograds_convolution_equals_a_sum_over_windows_and_so_do_its_gradients():
+    random = np.random.default_rng(0)
+    for height, width in [(1, 1), (2, 2), (1, 7), (3, 2), (4, 4), (5, 6), (9, 8), (16, 13)]:
+        inputs, kernel, upstream = (
+            random.normal(size=shape)
+            for shape in ((2, height, width, 5), (3, 3, 5, 4), (2, height, width, 4))
+        )
+
+        def windows(values):
+            padded = np.pad(values, [(0, 0), (1, 1), (1, 1), (0, 0)])
+            return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+
+        expected = (
+            np.einsum("nhwcij,ijcf->nhwf", windows(inputs), kernel),
+            np.einsum("nhwfij,ijcf->nhwc", windows(upstream), kernel[::-1, ::-1]),
+            np.einsum("nhwcij,nhwf->ijcf", windows(inputs), upstream),
+        )
+        given = [tf.Variable(each, dtype="float32") for each in (inputs, kernel)]
+        with tf.GradientTape() as tape:
+            outputs = winograd.convolution(*given)
+        gradients = tape.gradient(outputs, given, tf.constant(upstream, "float32"))
+        for found, exact in zip((outputs, *gradients), expected, strict=True):
+            np.testing.assert_allclose(found, exact, atol=1e-5 * np.abs(exact).max())
+
+
+def test_the_fast_training_pass_equals_the_stock_one():
+    model = randomised(
+        gbn.models.backbone("resnet18", (12, 20, 3), 4, "bn", weights=None, stages=2)
+    )
+    images, start = tf.constant(batch(6, (12, 20, 3))[0]), model.get_weights()
+
+    def outcome(context):
+        @tf.function(autograph=False)
+        def step():
+            with tf.GradientTape() as tape, context():
+                loss = tf.reduce_sum(tf.sin(model(images, training=True)))
+            return [loss, *tape.gradient(loss, model.trainable_weights)]
+
+        model.set_weights(start)
+        found = [*step(), *(weight.numpy() for weight in model.non_trainable_weights)]
+        return found, {each.type for each in step.get_concrete_function().graph.get_operations()}
+
+    (fast, kernels), (stock, _) = (
+        outcome(lambda: fast_training(model)),
+        outcome(contextlib.nullcontext),
+    )
+    assert {"FusedBatchNormV3", "BatchMatMulV2"} <= kernels or tf.config.list_physical_devices(
+        "GPU"
+    )
+    for found, expected in zip(fast, stock, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
+
+
+def test_a_strided_shortcut_on_few_channels_gets_the_right_step():
+    """oneDNN's own kernel gets it wrong on AVX2."""
+    images, labels = batch(32, (32, 32, 3))
+    shortcut = layers.Conv2D(16, 1, 2)
+    model = keras.Sequential(
+        [keras.Input((32, 32, 3)), shortcut, layers.Flatten(), layers.Dense(3)]
+    )
+    slope = (np.array(ops.softmax(model(images))) - np.eye(3)[labels]) @ model.get_weights()[2].T
+    step = np.einsum("nhwc,nhwf->cf", images[:, ::2, ::2], slope.reshape(32, 16, 16, 16)) / 32
+    before = shortcut.kernel.numpy()
+    compiled(model, "vanilla", rate=1.0).train_on_batch(images, labels)
+    np.testing.assert_allclose((before - shortcut.kernel.numpy())[0, 0], step, atol=1e-4)
 
 
 def test_pooling_equals_the_stock_layer_on_ties_and_odd_sizes():
@@ -117,6 +186,7 @@ def ported(padding):
         (lambda: gbn.models.lenet((16, 17, 3), 4, gates="paper"), None, False),
         (lambda: gbn.models.lenet((16, 17, 3), 4), None, True),
         (lambda: gbn.models.resnet20((16, 17, 3), 4, "bn"), None, False),
+        (lambda: gbn.models.backbone("resnet18", (16, 17, 3), 4, weights=None, stages=2), 1, False),
         (Own, None, False),
         (lambda: ported(1), None, False),
         (lambda: ported(((1, 1), (1, 2))), None, True),

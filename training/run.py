@@ -8,15 +8,33 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from export.commands import Failure, Parser, UsageError, run_command
 from export.loading import add_import_argument, import_modules, is_pretrained
 from training import folders
 from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
-from training.recipes import Recipe, from_toml, packaged_names, sweep_runs, to_toml
-from training.recipes.schema import ARCHITECTURES, NORMS, PRECISIONS
-from training.runs.folder import claimed, recipe_for, refuse_if_taken, remaining, store_recipe
+from training.recipes import (
+    Recipe,
+    from_toml,
+    left_to_the_clock,
+    packaged_names,
+    sweep_runs,
+    to_toml,
+)
+from training.recipes.schema import ARCHITECTURES, BACKBONES, NORMS, PRECISIONS
+from training.runs.folder import (
+    claimed,
+    has_run,
+    recipe_for,
+    refuse_if_taken,
+    remaining,
+    store_recipe,
+)
+
+if TYPE_CHECKING:
+    from training.data import Data
 
 TERMS_OF_A_REPORT = ("data", "image_size", *NORMS, "suite", "examples")
 
@@ -27,22 +45,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         "recipe",
         nargs="?",
         metavar="RECIPE",
-        help=f"a TOML file, or one of {', '.join(packaged_names())}; flags override it",
+        help=f"a TOML file, or one of {', '.join(packaged_names())}; flags override it. "
+        "With --data and no recipe, the settings are chosen from the data",
     )
     parser.add_argument(
         "--model",
         metavar="M",
-        help=f"{', '.join(ARCHITECTURES)}; or to fine-tune: a .keras file, run or pretrained:mnist",
+        help=f"{', '.join(BACKBONES + ARCHITECTURES)}; or to fine-tune: a .keras file, run or "
+        "pretrained:mnist",
     )
+    parser.add_argument(
+        "--weights",
+        metavar="W",
+        help=f"what {' or '.join(BACKBONES)} starts from: imagenet, a .safetensors file or none",
+    )
+    parser.add_argument("--stages", type=int, metavar="N", help="keep N of a backbone's 4 stages")
     parser.add_argument(
         "--method",
         metavar="M",
-        help="gbn-hardened, gbn, vanilla, pgd, avg, max, msd, trades, pat, mn, mbn, eat or ramp",
+        help="gbn-fast, fast, gbn-hardened, gbn, vanilla, pgd, avg, max, msd, trades, pat, mn, "
+        "mbn, eat or ramp",
     )
+    parser.add_argument("--minutes", type=float, metavar="N", help="fit the whole run into these")
     parser.add_argument("--epochs", type=int, metavar="N", help="passes over the training images")
     parser.add_argument("--train-examples", type=int, metavar="N", help="train on a sample of N")
     parser.add_argument(
         "--train-norms", nargs="+", choices=NORMS, help="train on these; evaluation uses all"
+    )
+    parser.add_argument("--batch-size", type=int, metavar="N", help="images in a training step")
+    parser.add_argument("--optimizer", choices=("adam", "sgd"))
+    parser.add_argument("--learning-rate", type=float, metavar="R", help="at its peak")
+    parser.add_argument("--crop", type=int, metavar="N", help="shift images by up to N pixels")
+    parser.add_argument(
+        "--flip", action=argparse.BooleanOptionalAction, help="mirror images at random"
     )
     parser.add_argument("--precision", choices=PRECISIONS, help="auto picks the fastest")
     add_evaluation_flags(parser)
@@ -57,9 +92,10 @@ def _run(arguments: argparse.Namespace) -> None:
         raise UsageError("--resume needs the run's folder. Add --out DIR.")
     folder = arguments.out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     flags = {key: getattr(arguments, key, None) for key in Recipe.model_fields}
-    cluster = Cluster()
+    cluster, began, data = Cluster(), time.monotonic(), None
 
     def choose() -> Recipe | None:
+        nonlocal data
         if arguments.resume and not folders.contents(folder):
             if not arguments.recipe and all(value is None for value in flags.values()):
                 raise UsageError(
@@ -67,13 +103,18 @@ def _run(arguments: argparse.Namespace) -> None:
                     "the run's recipe and flags."
                 )
             cluster.say(f"There is no run in {folder} yet; starting it.")
-        return recipe_for(folder, arguments.recipe, flags)
+        if arguments.recipe or arguments.data is None or has_run(folder):
+            return recipe_for(folder, arguments.recipe, flags)
+        from training.choices import chosen_recipe
+
+        recipe, data = chosen_recipe(flags, cluster, arguments.imports)
+        return left_to_the_clock(recipe, flags)
 
     with _agreed(folder, cluster, arguments.resume, choose) as recipe:
         if recipe and recipe.sweep:
             _sweep(recipe, folder, cluster, arguments.imports)
         elif recipe:
-            _train(recipe, folder, cluster, arguments.imports)
+            _train(recipe, folder, cluster, arguments.imports, began, data)
 
 
 @contextlib.contextmanager
@@ -117,7 +158,7 @@ def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -
         try:
             with _agreed(folder / name, cluster, True, choose) as pending:
                 if pending:
-                    _train(pending, folder / name, cluster, imports)
+                    _train(pending, folder / name, cluster, imports, time.monotonic())
         except Failure as error:
             message = str(error).replace(f"--out {folder / name} ", f"--out {folder} ")
             raise Failure(message, error.status) from error
@@ -126,17 +167,25 @@ def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -
     cluster.say(f"The sweep is finished. {advice}")
 
 
-def _train(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -> None:
+def _train(
+    recipe: Recipe,
+    folder: Path,
+    cluster: Cluster,
+    imports: list[str],
+    began: float,
+    data: "Data | None" = None,
+) -> None:
     from training.model_data import data_for
 
     # Where it can, bad data is refused before TensorFlow takes its seconds to load.
     is_fine_tuning = Path(recipe.model).is_absolute() or is_pretrained(recipe.model)
-    data = None if is_fine_tuning else data_for(recipe.data, recipe.image_size, None)
+    if data is None and not is_fine_tuning:
+        data = data_for(recipe.data, recipe.image_size, None)
     import_modules(imports)
     from training.runs.pipeline import carry_out
 
     with cluster.reporting_failures():
-        carry_out(recipe, folder, cluster, data)
+        carry_out(recipe, folder, cluster, data, began)
 
 
 if __name__ == "__main__":

@@ -81,6 +81,7 @@ class Victim:
         with routing() as seen:
             self.real_outputs(self.probes[:1])
         self.num_domains = max((gate.shape[-1] for gate in seen.gate_logits), default=0)
+        self.num_gates = len(seen.gate_logits)
         self._inspect_outputs()
 
     def _outputs(self, images: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ else:
 Trainer = _chosen.Trainer
 add_bias = _chosen.add_bias
 apply_gradients = _chosen.apply_gradients
+batch_normalization = _chosen.batch_normalization
 before_activation = _chosen.before_activation
 call_host = _chosen.call_host
 compile_function = _chosen.compile_function

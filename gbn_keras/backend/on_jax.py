@@ -105,6 +105,14 @@ def add_bias(features: jax.Array, bias: jax.Array) -> jax.Array:
     return features + bias
 
 
+def batch_normalization(
+    features: jax.Array, gamma: Any, beta: Any, epsilon: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    mean, variance = keras.ops.moments(features, (0, 1, 2))
+    outputs = keras.ops.batch_normalization(features, mean, variance, -1, beta, gamma, epsilon)
+    return outputs, mean, variance
+
+
 def feed(batches: keras.utils.PyDataset) -> Any:
     return batches
 

@@ -155,6 +155,18 @@ def add_bias(features: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
     return tf.nn.bias_add(features, bias)
 
 
+def batch_normalization(
+    features: tf.Tensor, gamma: Any, beta: Any, epsilon: float
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Normalizes images by their batch's moments in one kernel, and returns those moments too."""
+    outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
+        features, gamma, beta, epsilon=epsilon
+    )
+    # The kernel returns the unbiased variance, and Keras keeps the biased one.
+    count = tf.cast(tf.reduce_prod(tf.shape(features)[:3]), "float32")
+    return outputs, mean, variance * (count - 1) / count
+
+
 def feed(batches: keras.utils.PyDataset) -> Any:
     """The batches as `fit` should get them.
 

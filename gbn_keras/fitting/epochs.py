@@ -11,10 +11,15 @@ SUSPICIOUS_GAP = 0.2
 
 
 class EpochKeeper(keras.callbacks.Callback):
-    """`AdversarialModel.fit` runs this before any other callback."""
+    """`AdversarialModel.fit` runs this before any other callback.
 
-    def __init__(self) -> None:
+    Args:
+        hides_validation: Whether validation is on training images, only to watch for a collapse.
+    """
+
+    def __init__(self, hides_validation: bool = False) -> None:
         super().__init__()
+        self.hides_validation = hides_validation
         self.is_mid_epoch = False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -27,6 +32,8 @@ class EpochKeeper(keras.callbacks.Callback):
             model.average.show(False)
         model.clock.enter_epoch(epoch)
         model.memory.begin_epoch()
+        if model.gate_tally is not None:
+            model.gate_tally.begin_epoch()
         self.is_mid_epoch = True
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -53,12 +60,28 @@ class EpochKeeper(keras.callbacks.Callback):
             model.clock.note_accuracy(logs["val_clean_accuracy"], model.optimizer)
             if model.best is not None:
                 model.best.offer(logs["val_union_accuracy"], epoch + 1)
+            if model.guard is not None:
+                one_step, iterative = logs["val_one_step_accuracy"], logs["val_union_accuracy"]
+                model.guard.inspect(one_step, iterative, epoch + 1)
+        for name in [name for name in logs if self.hides_validation and name.startswith("val_")]:
+            del logs[name]
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self.model.best is not None:
-            self.model.best.restore()
-        if warning := lag_warning(logs or {}):
+        if self.params["verbose"] and self.model.gate_accuracies:
+            print(self.model.gate_tally.summary())
+        for warning in self.conclude(logs or {}):
             warnings.warn(warning, stacklevel=2)
+
+    def conclude(self, logs: dict[str, float]) -> list[str]:
+        """Gives the classifier the weights that it should end with, and returns any warnings."""
+        model, found = self.model, [lag_warning(logs)]
+        if model.best is not None:
+            model.best.restore()
+        if model.guard is not None:
+            found.append(model.guard.settle(may_restore=model.best is None))
+        if model.gate_tally is not None:
+            found.append(model.gate_tally.warning())
+        return [warning for warning in found if warning]
 
 
 def lag_warning(logs: dict[str, float]) -> str | None:
@@ -68,7 +91,7 @@ def lag_warning(logs: dict[str, float]) -> str | None:
     if inference > training - SUSPICIOUS_GAP:
         return None
     return (
-        f"Inference is far worse than training: {inference:.0%} on clean validation images against "
+        f"Inference is far worse than training: {inference:.0%} on clean images against "
         f"{training:.0%}. The moving statistics or the gates may lag behind the weights, or the "
         "model may overfit. Train for more steps, or on more images."
     )

@@ -51,3 +51,9 @@ def peek(data: Any) -> tuple[tuple[Any, Any] | None, Any]:
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError("The data set must yield batches of (images, labels), and at least one.")
     return (batch[0], batch[1]), data
+
+
+def spread_sample(arrays: tuple[Any, ...], most: int) -> tuple[np.ndarray, ...]:
+    """Evenly spaced rows, since arrays may be sorted by class."""
+    stride = -(-len(arrays[0]) // most)
+    return tuple(keras.ops.convert_to_numpy(array[::stride]) for array in arrays)

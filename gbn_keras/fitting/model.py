@@ -12,13 +12,18 @@ from gbn_keras.attacks.victim import victim_of
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.fitting import feeding, steps
+from gbn_keras.fitting.collapse import CollapseGuard
 from gbn_keras.fitting.epochs import EpochKeeper
+from gbn_keras.fitting.gate_tally import GateTally
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
 from gbn_keras.inputs import checked_images, checked_labels, expected_shape, unit_range
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.methods import METHODS, Method
 from gbn_keras.threat import ThreatModel
+
+# Without validation images, this many training images show whether training has collapsed.
+COLLAPSE_PROBES = 64
 
 
 @keras.saving.register_keras_serializable("gbn_keras")
@@ -62,6 +67,7 @@ class AdversarialModel(backend.Trainer):
         require_count("seed", self.seed, minimum=0)
         self.clock = Clock(method.schedule)
         names = ("clean", *threat.norms, "adversarial", "union", "gate")
+        names += ("one_step",) if method.can_collapse else ()
         self.accuracies = {
             name: keras.metrics.Mean(f"{name}_accuracy", "float32") for name in names
         }
@@ -82,8 +88,16 @@ class AdversarialModel(backend.Trainer):
         self.memory = method.make_memory(classifier)
         self.average = WeightAverage(classifier, method.averaging) if method.averaging else None
         self.best = BestWeights(classifier) if method.keep_best else None
+        self.guard = CollapseGuard(classifier) if method.can_collapse else None
+        has_gates = method.normalization == "gbn" and victim.num_domains > 1
+        self.gate_tally = GateTally(victim.num_gates, victim.num_domains) if has_gates else None
         if self.compiled:
             self._prepare_optimizer()
+
+    @property
+    def gate_accuracies(self) -> list[float]:
+        """Each gate's, on the last epoch's training examples, as the mean over the domains."""
+        return self.gate_tally.accuracies() if self.built and self.gate_tally is not None else []
 
     def _prepare_optimizer(self) -> None:
         # Variables made during the first step would have it traced twice.
@@ -177,6 +191,9 @@ class AdversarialModel(backend.Trainer):
     ) -> keras.callbacks.History:
         """As `keras.Model.fit`, for arrays (float in [0, 1] or uint8) and data sets."""
         x, y = self._checked(x, y)
+        probe = None
+        if self.method.can_collapse and validation_data is None and not validation_split:
+            probe, x = ((x, y), x) if feeding.is_array(x) else feeding.peek(x)
         validation_batch_size = kwargs.pop("validation_batch_size", None) or batch_size or 32
         if feeding.is_array(x):
             arrays: tuple[Any, ...] = (x, y)
@@ -192,6 +209,10 @@ class AdversarialModel(backend.Trainer):
             x = backend.feed(feeding.ShuffledArrays(arrays, batch_size or 32, seed))
             y = sample_weight = batch_size = None
             validation_split = 0.0
+        if validation_data is None and (self.method.keep_best or self.method.schedule == "plateau"):
+            raise InputError("`keep_best` and the plateau schedule need `validation_data`.")
+        if probe is not None:
+            validation_data = feeding.spread_sample(probe, COLLAPSE_PROBES)
         if isinstance(validation_data, tuple | list):
             images, labels, weights = keras.utils.unpack_x_y_sample_weight(tuple(validation_data))
             arrays = self._checked(images, labels)
@@ -203,8 +224,6 @@ class AdversarialModel(backend.Trainer):
                 validation_data = arrays[0]
         elif validation_data is not None:
             validation_data, _ = self._checked(validation_data, None)
-        elif self.method.keep_best or self.method.schedule == "plateau":
-            raise InputError("`keep_best` and the plateau schedule need `validation_data`.")
         callbacks = keras.tree.flatten(callbacks or [])
         for callback in callbacks:
             # Keras knows which way is better only for the metrics given to `compile`.
@@ -219,7 +238,7 @@ class AdversarialModel(backend.Trainer):
             batch_size,
             epochs,
             verbose,
-            [EpochKeeper(), *callbacks],
+            [EpochKeeper(hides_validation=probe is not None), *callbacks],
             validation_split,
             validation_data,
             False,

@@ -3,6 +3,8 @@
 Values move between variables through NumPy, because JAX cannot give one buffer to two of them.
 """
 
+from numbers import Real
+
 import keras
 import numpy as np
 from keras import ops
@@ -49,10 +51,10 @@ class Clock(Memory):
         share = ops.minimum(within / ops.maximum(self.steps_per_epoch, 1.0), 1.0)
         return ops.where(ops.greater(self.steps_per_epoch, 0), share, 0.5) + self.epoch
 
-    def warmup(self, warmup_epochs: float) -> Tensor:
-        if not warmup_epochs:
+    def warmup(self, warmup_epochs: float | Tensor) -> Tensor:
+        if isinstance(warmup_epochs, Real) and not warmup_epochs:
             return 1.0
-        share = ops.minimum(self.epochs_done() / warmup_epochs, 1.0)
+        share = ops.minimum(self.epochs_done() / ops.maximum(warmup_epochs, 1e-9), 1.0)
         return ops.where(ops.greater(self.epochs, 0), share, 1.0)
 
     def set_learning_rate(self, optimizer: keras.Optimizer) -> None:
@@ -76,14 +78,22 @@ class Clock(Memory):
             self.stalled_epochs.assign(0)
 
 
-class _WeightCopy(Memory):
+class WeightCopy(Memory):
     def __init__(self, classifier: keras.Model) -> None:
         super().__init__()
         self.copies = [self.add_state(weight.shape) for weight in float_weights(classifier)]
         self.pairs = lambda: zip(float_weights(classifier), self.copies, strict=True)
 
+    def store(self) -> None:
+        for weight, copy in self.pairs():
+            copy.assign(weight.numpy())
 
-class WeightAverage(_WeightCopy):
+    def recall(self) -> None:
+        for weight, copy in self.pairs():
+            weight.assign(copy.numpy())
+
+
+class WeightAverage(WeightCopy):
     """A moving average of the weights and statistics. Between epochs the classifier holds it."""
 
     def __init__(self, classifier: keras.Model, decay: float) -> None:
@@ -107,7 +117,7 @@ class WeightAverage(_WeightCopy):
             self.is_in_classifier.assign(float(average))
 
 
-class BestWeights(_WeightCopy):
+class BestWeights(WeightCopy):
     """The weights of the epoch with the best validation score; the later of equals."""
 
     def __init__(self, classifier: keras.Model) -> None:
@@ -118,10 +128,8 @@ class BestWeights(_WeightCopy):
         if np.float32(score) >= self.score.numpy():
             self.score.assign(score)
             self.epoch_count.assign(epoch_count)
-            for weight, copy in self.pairs():
-                copy.assign(weight.numpy())
+            self.store()
 
     def restore(self) -> None:
         if self.epoch_count.numpy():
-            for weight, copy in self.pairs():
-                weight.assign(copy.numpy())
+            self.recall()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -12,6 +12,7 @@ from gbn_keras.attacks import PGD
 from gbn_keras.backend import Tensor
 from gbn_keras.fitting.objective import class_numbers, example_losses
 from gbn_keras.inputs import unit_range
+from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import routing
 from gbn_keras.methods.learner import Learner
@@ -20,16 +21,25 @@ from gbn_keras.methods.step import Step
 VALIDATION_STEPS = 10
 
 
+class Hits(NamedTuple):
+    """Which examples were right, for the accuracy of this name; and which of them count."""
+
+    name: str
+    values: Tensor
+    counted: Tensor | None = None
+
+
 def learn(model: Any, data: Any) -> dict[str, Tensor]:
     """Makes the method's examples, and updates the classifier and its gates on them."""
     step = make_step(model, data, model.clock.step)
-    step.warmup = model.clock.warmup(model.method.warmup_epochs)
+    step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
     batches = model.method.examples(step)
     images = ops.concatenate([ops.stop_gradient(batch.images) for batch in batches.values()])
     domains = ops.concatenate([step.labels * 0 + batch.domain for batch in batches.values()])
 
     def objective() -> tuple[Tensor, Any]:
-        with routing(domains, record_gates=model.method.normalization == "gbn") as gates:
+        is_gated = model.method.normalization == "gbn"
+        with routing(domains, record_gates=is_gated) as gates, fast_training(model.classifier):
             gates.remix = functools.partial(model.method.mixture, step)
             together = step.learner.forward(images, training=True)
         penalties = model.classifier.losses
@@ -54,11 +64,14 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
         model.average.update()
     model.clock.step.assign_add(1)
 
+    if model.gate_tally is not None:
+        model.gate_tally.count(domains, gate_logits)
     hits = [
-        (name if name in model.accuracies else "adversarial", _is_right(batch, step.labels))
-        for name, batch in logits.items()
+        hit
+        for name, batch in batches.items()
+        for hit in _hits(model, name, batch.domain, _is_right(logits[name], step.labels))
     ]
-    hits += [("gate", _is_right(gate, domains)) for gate in gate_logits]
+    hits += [Hits("gate", _is_right(gate, domains)) for gate in gate_logits]
     return _logs(model, data, step, loss, hits, logits.get("clean", next(iter(logits.values()))))
 
 
@@ -74,8 +87,21 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
     hits = {name: clean * _is_right(batch, step.labels) for name, batch in logits.items()}
     hits["union"] = ops.min(ops.stack(list(hits.values())), axis=0)
     losses = sum(step.loss(batch) for batch in logits.values()) / len(logits)
+    if versions := model.method.one_step_examples(step):
+        answers = _split(step.logits(ops.concatenate(versions)), len(versions))
+        survivals = [clean, *(_is_right(batch, step.labels) for batch in answers)]
+        hits["one_step"] = ops.min(ops.stack(survivals), axis=0)
     loss = step.total_loss(losses, model.classifier.losses)
-    return _logs(model, data, step, loss, list(hits.items()), logits["clean"])
+    return _logs(model, data, step, loss, [Hits(*each) for each in hits.items()], logits["clean"])
+
+
+def _hits(model: Any, name: str, domain: int | Tensor, is_right: Tensor) -> list[Hits]:
+    if not ops.is_tensor(domain) or not domain.shape:  # type: ignore[union-attr]
+        return [Hits(name if name in model.accuracies else "adversarial", is_right)]
+    return [
+        Hits(kind, is_right, ops.cast(ops.equal(domain, number), "float32"))
+        for number, kind in enumerate(("clean", *model.threat.norms))
+    ]
 
 
 def make_step(model: Any, data: Any, number: Any) -> Step:
@@ -124,14 +150,15 @@ def _is_right(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _logs(
-    model: Any, data: Any, step: Step, loss: Tensor, hits: list[tuple[str, Tensor]], logits: Tensor
+    model: Any, data: Any, step: Step, loss: Tensor, hits: list[Hits], logits: Tensor
 ) -> dict[str, Tensor]:
     tracker = next(metric for metric in model.metrics if metric.name == "loss")
     tracker.update_state(backend.sum_over_replicas(loss), sample_weight=step.count)
-    for name, values in hits:
-        model.accuracies[name].update_state(values)
+    for name, values, counted in hits:
+        model.accuracies[name].update_state(values, counted)
     _, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
     outputs = ops.softmax(logits)[:, 1:] if model.has_one_output else logits
     results = model.compute_metrics(step.images, labels, outputs, weights)
-    unused = {model.accuracies[name].name for name in model.accuracies.keys() - dict(hits)}
+    used = {hit.name for hit in hits}
+    unused = {metric.name for name, metric in model.accuracies.items() if name not in used}
     return {name: value for name, value in results.items() if name not in unused}

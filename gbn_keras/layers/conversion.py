@@ -49,7 +49,8 @@ def convert(
         keras_model: A built Functional or Sequential model, which may hold others.
         num_domains: The number of branches: one for clean images and one for each norm.
         gates: `"pooled"`, `"conv"` or `"fc"` in every gated layer; `"paper"`, which is conv in
-            the first and FC in the rest; or `"shared"`, one conv gate that they all read.
+            the first and FC in the rest; `"shared"`, one conv gate that they all read; or
+            `"noise"`, one gate on the images' finest detail, which is the one for photos.
         gated_layers: Which BatchNormalization layers to replace, counted from 0 in the order of
             `summary(expand_nested=True)`. By default all.
         gating: `"soft"` mixes the branches; `"hard"` takes the likeliest.
@@ -73,15 +74,20 @@ def convert(
             if normalization == "gbn"
             else ModeNormalization(**settings)
         )
-    converted = with_replacements(keras_model, replacements)
+    converted = with_replacements(keras_model, replacements, reads_images=gates == "noise")
     for old in chosen:
         _fill_branches(old, replacements[id(old)])
     return converted
 
 
-def with_replacements(model: keras.Model, replacements: dict[int, keras.Layer]) -> keras.Model:
-    """A copy of the model and its weights, with new layers for those whose `id` is a key."""
-    cloner = _Cloner(replacements)
+def with_replacements(
+    model: keras.Model, replacements: dict[int, keras.Layer], reads_images: bool = False
+) -> keras.Model:
+    """A copy of the model and its weights, with new layers for those whose `id` is a key.
+
+    `reads_images` says whether a shared gate looks at the input, or at its first reader's features.
+    """
+    cloner = _Cloner(replacements, reads_images)
     copy = cloner.clone(model)
     # Freezing a model freezes all that is in it, so its layers have the last word.
     originals = [layer for layer in all_layers(model) if id(layer) in cloner.copies]
@@ -129,7 +135,7 @@ def _batch_normalizations(root: keras.Layer) -> list[BatchNormalization]:
 def _gate_at(position: int, layout: str) -> str | None:
     if layout == "paper":
         return "fc" if position else "conv"
-    return None if layout == "shared" else layout
+    return None if layout in ("shared", "noise") else layout
 
 
 def _is_graph(layer: keras.Layer) -> bool:
@@ -180,8 +186,8 @@ def _obstacle(layer: BatchNormalization, owner: keras.Layer | None) -> str | Non
 class _Cloner:
     """Copies a model's structure, each layer once however often it is used."""
 
-    def __init__(self, replacements: dict[int, keras.Layer]) -> None:
-        self.copies = dict(replacements)
+    def __init__(self, replacements: dict[int, keras.Layer], reads_images: bool) -> None:
+        self.copies, self.reads_images = dict(replacements), reads_images
         self.has_shared_gate = False
 
     def clone(self, layer: keras.Operation) -> keras.Operation:
@@ -201,10 +207,12 @@ class _Cloner:
         return keras.Sequential([inputs, *layers], name=model.name)
 
     def _rewire(self, model: keras.Model) -> keras.Model:
-        probabilities = None
+        probabilities = images = None
 
         def call(layer: keras.Operation, *inputs: Tensor, **options: Any) -> Tensor:
-            nonlocal probabilities
+            nonlocal probabilities, images
+            if images is None:
+                images = keras.tree.flatten([inputs, options])[0]
             is_ours = isinstance(layer, GatedBatchNormalization | ModeNormalization)
             if is_ours and options.pop("mask", None) is not None:
                 raise InputError(
@@ -213,7 +221,9 @@ class _Cloner:
                 )
             if _reads_shared_gate(layer) and not isinstance(inputs[0], list | tuple):
                 if probabilities is None:
-                    probabilities = self._make_shared_gate(layer)(inputs[0])
+                    probabilities = self._make_shared_gate(layer)(
+                        images if self.reads_images else inputs[0]
+                    )
                 return layer([inputs[0], probabilities], **options)
             return layer(*inputs, **options)
 
@@ -226,6 +236,9 @@ class _Cloner:
                 "different nested models. Use gates='pooled', or choose `gated_layers` in one."
             )
         self.has_shared_gate = True
+        if self.reads_images:
+            # In 16 bits the images would lose the detail that the gate looks for.
+            return SharedGate(reader.num_domains, "noise", name="noise_gate", dtype="float32")
         return SharedGate(reader.num_domains, name="shared_gate", dtype=reader.dtype_policy)
 
 

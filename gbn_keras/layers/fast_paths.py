@@ -16,7 +16,7 @@ from keras import layers, ops
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.layers import tiling
+from gbn_keras.layers import tiling, winograd
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.gates import ChannelStatistics, SharedGate
 from gbn_keras.layers.inspection import all_layers
@@ -25,6 +25,8 @@ from gbn_keras.layers.routing import current_routing
 
 # Measured: up to here, tiles under XLA beat the convolution kernels.
 NARROW_INPUT, NARROW_OUTPUT = 8, 16
+# Measured: from here on, Winograd's form beats them.
+WINOGRAD_CHANNELS = 64
 # Known to compile under XLA, gradients included. Any other layer keeps a model off that path.
 _FUSABLE = (
     layers.InputLayer, layers.Conv2D, layers.Dense, layers.BatchNormalization, layers.MaxPooling2D,
@@ -41,7 +43,7 @@ def _is_fusable(layer: keras.Layer) -> bool:
     return type(layer) in _FUSABLE
 
 
-def _is_plain_convolution(layer: keras.Layer) -> bool:
+def is_plain_convolution(layer: keras.Layer) -> bool:
     return (
         type(layer) is layers.Conv2D
         and layer.built
@@ -59,7 +61,7 @@ def _is_plain_pooling(layer: keras.Layer) -> bool:
 
 
 def _is_narrow(layer: keras.Layer) -> bool:
-    return _is_plain_convolution(layer) and layer.kernel.shape[2] <= NARROW_INPUT
+    return is_plain_convolution(layer) and layer.kernel.shape[2] <= NARROW_INPUT
 
 
 def pays_to_fuse(model: keras.Layer, uses_gates: bool) -> bool:
@@ -78,20 +80,38 @@ def pays_to_fuse(model: keras.Layer, uses_gates: bool) -> bool:
     )
 
 
-@contextlib.contextmanager
-def fast_inference(model: keras.Layer, is_fused: bool = False) -> Iterator[None]:
+def suits_winograd(layer: keras.Layer, inputs: Tensor, channels_per_side: int) -> bool:
+    """Whether a plain convolution has so many channels for its size that the transforms pay."""
+    sizes = tuple(inputs.shape[1:3])
+    if (*layer.kernel_size, *layer.strides, layer.padding) != (3, 3, 1, 1, "same") or None in sizes:
+        return False
+    # On features smaller than the kernel, oneDNN's kernel gradient is a hundred times slower.
+    if max(sizes) < 3:
+        return True
+    channels = min(layer.kernel.shape[2:])
+    is_exact = keras.backend.standardize_dtype(inputs.dtype) == "float32"
+    return is_exact and channels >= max(WINOGRAD_CHANNELS, channels_per_side * max(sizes))
+
+
+def fast_inference(
+    model: keras.Layer, is_fused: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """Within it, `model(x, training=False)` gives the same outputs and input gradients, faster.
 
     Args:
         is_fused: Whether the pass is compiled whole by XLA; see `pays_to_fuse`.
     """
-    if not backend.uses_cpu_kernels():
-        yield
-        return
-    rewriter = _Rewriter(is_fused)
+    return replacing_calls(model, _Rewriter(is_fused).replacement)
+
+
+@contextlib.contextmanager
+def replacing_calls(
+    model: keras.Layer, replacement: Callable[[keras.Layer], Callable[..., Tensor] | None]
+) -> Iterator[None]:
+    """On a CPU, gives each layer the `call` that `replacement` has for it, if any."""
     with contextlib.ExitStack() as stack:
-        for layer in all_layers(model):
-            if (call := rewriter.replacement(layer)) and "call" not in vars(layer):
+        for layer in all_layers(model) if backend.uses_cpu_kernels() else ():
+            if (call := replacement(layer)) and "call" not in vars(layer):
                 vars(layer)["call"] = call
                 stack.callback(vars(layer).pop, "call")
         yield
@@ -106,7 +126,7 @@ class _Rewriter:
         self.padded: list[tuple[Tensor, keras.Layer, Tensor]] = []
 
     def replacement(self, layer: keras.Layer) -> Callable[..., Tensor] | None:
-        if _is_plain_convolution(layer):
+        if is_plain_convolution(layer):
             return functools.partial(self._convolution, layer)
         if type(layer) is layers.ZeroPadding2D and layer.data_format == "channels_last":
             return functools.partial(self._padding, layer)
@@ -143,7 +163,11 @@ class _Rewriter:
                 if self.is_fused
                 else tiling.convolution_with_tiled_gradient
             )
-        outputs = convolve(inputs, ops.cast(kernel, inputs.dtype), layer.strides, padding)
+        kernel = ops.cast(kernel, inputs.dtype)
+        if convolve is ops.conv and suits_winograd(layer, inputs, channels_per_side=8):
+            outputs = winograd.convolution(inputs, kernel)
+        else:
+            outputs = convolve(inputs, kernel, layer.strides, padding)
         return outputs if bias is None else backend.add_bias(outputs, ops.cast(bias, inputs.dtype))
 
     def _convolution(self, layer: keras.Layer, inputs: Tensor) -> Tensor:

@@ -29,6 +29,48 @@ class ChannelStatistics(keras.Layer):
         return shape if len(shape) == 2 else (shape[0], 2 * (shape[-1] or 0))
 
 
+@keras.saving.register_keras_serializable("gbn_keras")
+class FineDetail(keras.Layer):
+    """How much of an image's finest detail passes each of a few heights, as log shares.
+
+    Attacks on photos are faint beside the scene, and vanish in a channel's mean and deviation.
+    But neighbouring pixels of a photo are alike, most of all in hue, and an attack's are not.
+    """
+
+    HEIGHTS = (1 / 255, 4 / 255, 16 / 255, 64 / 255)
+
+    def call(self, images: Tensor) -> Tensor:
+        images = ops.cast(images, "float32")
+        rows = images[:, 1:] - images[:, :-1]
+        detail = rows[:, :, 1:] - rows[:, :, :-1]
+        # With the channels in front, a CPU works along whole rows.
+        _, height, width, channels = detail.shape
+        detail = ops.reshape(ops.transpose(detail, (0, 3, 1, 2)), (-1, channels, height * width))
+        brightness = ops.mean(detail, axis=1, keepdims=True)
+        energies = [ops.square(brightness)]
+        if channels > 1:
+            energies.append(ops.mean(ops.square(detail - brightness), axis=1, keepdims=True))
+        energy = ops.concatenate(energies, axis=1)
+        squares = ops.square(energy)
+        shares = [ops.mean(squares / (squares + height**4), axis=2) for height in self.HEIGHTS]
+        return ops.cast(ops.log(ops.concatenate(shares, axis=1) + 1e-4), self.compute_dtype)
+
+    def compute_output_shape(self, shape: Shape) -> Shape:
+        return shape[0], len(self.HEIGHTS) * min(shape[-1] or 0, 2)
+
+
+def _noise(shape: Shape, policy: Any) -> list[keras.Layer]:
+    if len(shape) != 4 or min(size or 0 for size in shape[1:3]) < 2:
+        raise InputError(
+            f"The noise gate needs images of at least 2x2; got shape {shape}. Use gate='pooled'."
+        )
+    return [
+        FineDetail(dtype="float32"),
+        layers.BatchNormalization(momentum=0.9, dtype="float32"),
+        layers.Dense(128, "relu", dtype=policy),
+    ]
+
+
 def _pooled(shape: Shape, policy: Any) -> list[keras.Layer]:
     return [ChannelStatistics(dtype=policy), layers.Dense(32, "relu", dtype=policy)]
 
@@ -56,6 +98,7 @@ GATES: dict[str, Callable[[Shape, Any], list[keras.Layer]]] = {
     "pooled": _pooled,
     "conv": _conv,
     "fc": _fc,
+    "noise": _noise,
 }
 
 
@@ -106,7 +149,7 @@ class SharedGate(keras.Layer):
 
     Args:
         num_domains: The number of branches that the layers have.
-        gate: `"pooled"`, `"conv"` or `"fc"`.
+        gate: `"pooled"`, `"conv"`, `"fc"`, or `"noise"`, which is for the images themselves.
     """
 
     def __init__(self, num_domains: int = 4, gate: str = "conv", **kwargs: Any) -> None:

@@ -3,6 +3,7 @@
 from gbn_keras.methods.avg import AVG
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.eat import EAT
+from gbn_keras.methods.fast import Fast, FastGBN
 from gbn_keras.methods.gbn import GBN
 from gbn_keras.methods.gbn_hardened import HardenedGBN
 from gbn_keras.methods.max import MAX
@@ -19,6 +20,8 @@ from gbn_keras.methods.vanilla import Vanilla
 METHODS: dict[str, type[Method]] = {
     "gbn": GBN,
     "gbn-hardened": HardenedGBN,
+    "gbn-fast": FastGBN,
+    "fast": Fast,
     "vanilla": Vanilla,
     "pgd": PGD,
     "avg": AVG,
@@ -46,6 +49,8 @@ __all__ = [
     "RAMP",
     "TRADES",
     "Examples",
+    "Fast",
+    "FastGBN",
     "HardenedGBN",
     "Method",
     "Step",

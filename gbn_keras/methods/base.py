@@ -19,14 +19,20 @@ if TYPE_CHECKING:
     from gbn_keras.methods.step import Step
 
 DEFAULT_STEPS = 10
-_NOT_NEGATIVE = ("warmup_epochs", "beta", "bound", "pairing", "clean_weight")
+_NOT_NEGATIVE = (
+    "warmup_epochs", "beta", "bound", "pairing", "clean_weight", "noise", "reach", "clean_share",
+    "warmup_share",
+)  # fmt: skip
 
 
 class Examples(NamedTuple):
-    """One version of the batch to train on, and the branch of the gated layers that it takes."""
+    """One version of the batch to train on, and the branch of the gated layers that it takes.
+
+    `domain` is one number, or one of the threat's domains for each image.
+    """
 
     images: Tensor
-    domain: int = 0
+    domain: int | Tensor = 0
 
 
 class Memory(keras.Layer):
@@ -96,6 +102,8 @@ class Method(ABC):
 
     # What the classifier's normalization layers must be: "bn" (anything ungated), "gbn" or "mn".
     normalization: ClassVar[str] = "bn"
+    # Whether validation compares `one_step_examples` with an iterative attack.
+    can_collapse: ClassVar[bool] = False
     # One line that is shown before training.
     caveat: ClassVar[str | None] = None
 
@@ -141,6 +149,14 @@ class Method(ABC):
     def gate_loss(self, domains: Tensor, logits: Tensor) -> Tensor:
         """Each example's loss at one gate."""
         return keras.ops.sparse_categorical_crossentropy(domains, logits, from_logits=True)
+
+    def one_step_examples(self, step: "Step") -> list[Tensor]:
+        """For a method that can collapse: the batch under its one-step attacks."""
+        return []
+
+    def warmup_length(self, epochs: Tensor) -> Tensor:
+        """Over how many of a run's `epochs` the radii grow."""
+        return self.warmup_epochs
 
     def num_domains(self, threat: ThreatModel) -> int:
         """The branches that the classifier's gated layers must have."""

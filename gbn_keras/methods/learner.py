@@ -31,7 +31,7 @@ class Learner:
     # XLA takes seconds to compile, so the norms and branches share one program.
     programs: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
 
-    def through(self, domain: int | None) -> "Learner":
+    def through(self, domain: int | Tensor | None) -> "Learner":
         return dataclasses.replace(self, domain=domain)
 
     def forward(self, images: Tensor, training: bool) -> Tensor:

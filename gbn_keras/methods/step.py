@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from keras import ops
 
 from gbn_keras import backend
+from gbn_keras.attacks import PGD
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
@@ -70,6 +71,11 @@ class Step:
     def logits(self, images: Tensor, domain: int | None = None) -> Tensor:
         """Inference-mode logits, through one branch or by default through the gates."""
         return self.learner.through(domain).logits(images)
+
+    def gradient(self, points: Tensor, domain: int | Tensor | None = None) -> Tensor:
+        """The inference-mode direction in which flattened `points` raise the cross-entropy."""
+        norm = self.threat.norms[0]
+        return self.learner.through(domain).climb(PGD(norm, 0), self.problem(norm), points)[0]
 
     def problem(self, norm: str) -> Problem:
         flat = ops.reshape(self.images, (-1, self.pixels))

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import keras
 
+from gbn_keras.models.backbones import backbone
 from gbn_keras.models.bandnet import bandnet
 from gbn_keras.models.convnet import convnet
 from gbn_keras.models.lenet import lenet
@@ -34,6 +35,7 @@ ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
 
 __all__ = [
     "ARCHITECTURES",
+    "backbone",
     "bandnet",
     "convnet",
     "lenet",

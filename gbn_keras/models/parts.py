@@ -45,15 +45,21 @@ class Blueprint:
             )
         return keras.Input(tuple(map(int, shape)), dtype="float32", name="images")
 
-    def normalize(self, features: Tensor) -> Tensor:
+    def normalize(self, features: Tensor, name: str | None = None) -> Tensor:
         return layers.BatchNormalization(
-            momentum=0.9, epsilon=1e-5, synchronized=self.synchronized
+            momentum=0.9, epsilon=1e-5, synchronized=self.synchronized, name=name
         )(features)
 
     def classifier(self, images: Tensor, features: Tensor) -> keras.Model:
         """The finished model, with a dense layer from `features` to the logits."""
+        return self.normalized(self.plain_classifier(images, features))
+
+    def plain_classifier(self, images: Tensor, features: Tensor) -> keras.Model:
         logits = layers.Dense(int(self.num_classes), dtype="float32", name="logits")(features)
-        model = keras.Model(images, logits, name=self.name)
+        return keras.Model(images, logits, name=self.name)
+
+    def normalized(self, model: keras.Model) -> keras.Model:
+        """`model`, or a copy with the normalization that was asked for."""
         if self.normalization == "bn":
             choose_layers(model, self.gated_layers)  # A wrong index is a mistake here too.
             return model

@@ -1,10 +1,12 @@
 """The set of perturbations that a classifier should resist."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Self
 
-from gbn_keras.errors import InputError
+from gbn_keras.errors import InputError, require_count
 
 NORM_NAMES = ("l1", "l2", "linf")
 
@@ -46,6 +48,20 @@ class ThreatModel:
             if checked_radius(norm, radius) == 0:
                 raise InputError(f"The {norm} radius is 0. Leave the norm out instead.")
             object.__setattr__(self, norm, float(radius))
+
+    @classmethod
+    def for_images(cls, image_shape: Sequence[int], linf: float = 4 / 255) -> Self:
+        """The `linf` radius, and l1 and l2 radii of like strength for images of this shape.
+
+        With d values in an image, `l1 = 0.125 * linf * d` and `l2 = 0.3 * linf * sqrt(d)`. At 8/255
+        that is about CIFAR-10's usual 12 and 0.5.
+        """
+        if not isinstance(image_shape, Sequence) or len(image_shape) != 3:
+            raise InputError(f"`image_shape` must be (height, width, channels); got {image_shape}.")
+        for axis, size in enumerate(image_shape):
+            require_count(f"image_shape[{axis}]", size)
+        linf, values = checked_radius("linf", linf), math.prod(image_shape)
+        return cls(l1=0.125 * linf * values, l2=0.3 * linf * math.sqrt(values), linf=linf)
 
     @property
     def radii(self) -> dict[str, float]:

@@ -32,12 +32,12 @@ def test_a_step_is_saved_for_tensorflow_to_check(tmp_path_factory):
     assert "tensorflow" not in sys.modules
 
 
-@pytest.mark.parametrize("name", ["gbn", "pat", "eat", "ramp"])
+@pytest.mark.parametrize("name", ["gbn", "gbn-fast", "pat", "eat", "ramp"])
 def test_fit_lowers_the_validation_loss(name):
     method = gbn.methods.METHODS[name](steps=2, averaging=0.5, schedule="cosine", warmup_epochs=1)
     norm = (
         gbn.GatedBatchNormalization(2, momentum=0.5)
-        if name == "gbn"
+        if name.startswith("gbn")
         else layers.BatchNormalization(momentum=0.5)
     )
     classifier = keras.Sequential([

@@ -38,7 +38,7 @@ def data_from_arrays(
             f"In {request.source}, training images have shape {train.images.shape[1:]} and test "
             f"images {stored_shape}. Store both at one size."
         )
-    size: tuple[int, int] = request.image_size or (height, width)
+    size = request.size_for((height, width, channels), default=(height, width))
     image_shape = (*size, request.channels or channels)
     if channels != image_shape[2] and {channels, image_shape[2]} != {1, 3}:
         raise UsageError(

@@ -1,10 +1,11 @@
-"""A data set from image files, which are decoded batch by batch and never all held."""
+"""A data set from image files, which are decoded as they are first needed."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from export.commands import UsageError
+from training.data.cache import PixelCache
 from training.data.classes import number_classes, sorted_names
 from training.data.decoding import IMAGE_SUFFIXES, decode
 from training.data.file_trees import FileTree
@@ -76,9 +77,15 @@ def _in_hash_order(
 
 
 def _split(tree: FileTree, names: np.ndarray, labels: np.ndarray, shape: ImageShape) -> Split:
+    cache = PixelCache(len(names), shape)
+
+    def pixels(position: int) -> np.ndarray:
+        if (found := cache.get(position)) is None:
+            found = decode(tree.file(names[position]), tree.describe(names[position]), shape)
+            cache.put(position, found)
+        return found
+
     def read(positions: np.ndarray) -> np.ndarray:
-        return np.stack(
-            [decode(tree.file(name), tree.describe(name), shape) for name in names[positions]]
-        )
+        return np.stack([pixels(position) for position in positions])
 
     return Split(read, np.arange(len(names)), labels, shape)

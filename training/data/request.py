@@ -1,10 +1,12 @@
 """What a caller asks of a source."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from training.data.file_trees import FileTree, open_tree
+from training.data.split import ImageShape
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,11 @@ class Request:
     channels: int | None
     class_names: tuple[str, ...] | None
     need_train: bool
+    choose_size: Callable[[ImageShape], tuple[int, int]] | None = None
+
+    def size_for(self, stored: ImageShape, default: tuple[int, int]) -> tuple[int, int]:
+        """The size to bring images to, of which most are `stored` in that shape."""
+        return self.image_size or (self.choose_size(stored) if self.choose_size else default)
 
     @property
     def path(self) -> Path:

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 from PIL import Image, ImageOps
 
+from training.data.request import Request
 from training.data.split import Data, ImageShape
 
 # Models store this name. Other pixels need another name.
@@ -30,11 +31,12 @@ def resize_array(pixels: np.ndarray, image_shape: ImageShape) -> np.ndarray:
     return resized if resized.dtype == np.uint8 else resized.clip(0, 1)
 
 
-def default_size(sizes: Counter[tuple[int, int]]) -> tuple[int, int]:
-    """Returns the most common (height, width), scaled down if its longer side passes 64."""
+def shape_for(request: Request, sizes: Counter[tuple[int, int]], channels: int) -> ImageShape:
+    """By default the most common (height, width), scaled down if its longer side passes 64."""
     height, width = max(sizes, key=lambda size: (sizes[size], size))
     scale = min(1, _LONGEST_DEFAULT_SIDE / max(height, width))
-    return max(1, round(height * scale)), max(1, round(width * scale))
+    default = max(1, round(height * scale)), max(1, round(width * scale))
+    return (*request.size_for((height, width, channels), default), channels)
 
 
 def describe_resize(data: Data) -> str | None:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from training.data.decoding import as_displayed, mode_for, open_image
 from training.data.file_trees import FileTree
 from training.data.request import Request
-from training.data.resizing import default_size
+from training.data.resizing import shape_for
 from training.data.split import ImageShape
 
 # Decoding finds damage that a header hides. This covers all of Tiny-ImageNet, and keeps a folder
@@ -36,7 +36,7 @@ def survey(request: Request, tree: FileTree, splits: Sequence[Sequence[str]]) ->
                     width, height = as_displayed(image, "L" if is_grey else "RGB").size
                     sizes[height, width] += 1
     channels = request.channels or _channels(tree, maybe_colour, sum(map(len, splits)))
-    return (*(request.image_size or default_size(sizes)), channels)
+    return shape_for(request, sizes, channels)
 
 
 def _channels(tree: FileTree, maybe_colour: list[str], total: int) -> int:

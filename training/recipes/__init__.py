@@ -8,13 +8,14 @@ import tomli_w
 
 from export.commands import UsageError
 from training.formats import require_known_format
-from training.recipes.schema import ARCHITECTURES, FORMAT, NORMS, Recipe
+from training.recipes.schema import ARCHITECTURES, BACKBONES, FORMAT, NAMED_WEIGHTS, NORMS, Recipe
 from training.recipes.sweeps import sweep_runs
 from training.recipes.validation import validated
 
 __all__ = [
     "Recipe",
     "from_toml",
+    "left_to_the_clock",
     "overridden",
     "packaged_names",
     "read_recipe",
@@ -24,6 +25,11 @@ __all__ = [
 
 MOST_BYTES = 2**20
 _FOLDER = Path(__file__).parent
+_NAMES = {
+    "data": ("mnist-sample",),
+    "model": (*ARCHITECTURES, *BACKBONES),
+    "weights": NAMED_WEIGHTS,
+}
 
 
 def packaged_names() -> list[str]:
@@ -79,25 +85,37 @@ def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
     keys |= {"sweep": sweep} if sweep else {}
     if flags.get("method", recipe.method) != recipe.method:
         keys.pop("method_options", None)
+    if flags.get("model", BACKBONES[0]) not in BACKBONES:
+        keys = {name: value for name, value in keys.items() if name not in ("weights", "stages")}
+    if "to_fit" in keys:
+        keys["to_fit"] = [name for name in keys["to_fit"] if name not in flags]
     changed = validated(keys | flags, "").with_steps_scaled_from(recipe)
     sweep_runs(changed)
     return _anchored(changed, Path(), only=flags.keys())
 
 
+def left_to_the_clock(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
+    """With `minutes`, the counts that no flag names become upper limits."""
+    if not recipe.minutes:
+        return recipe
+    counts = [key for key in ("epochs", "train_examples", "examples") if flags.get(key) is None]
+    return recipe.model_copy(update={"to_fit": sorted({*counts, *(recipe.to_fit or ())})})
+
+
 def _anchored(
-    recipe: Recipe, folder: Path | None, only: Any = ("data", "model", "feature_model")
+    recipe: Recipe, folder: Path | None, only: Any = ("data", "model", "weights", "feature_model")
 ) -> Recipe:
     """Makes paths absolute, so that the stored recipe works from any folder."""
 
     def absolute(key: str, value: Any) -> Any:
-        is_name = value in {"data": ("mnist-sample",), "model": ARCHITECTURES}.get(key, ())
+        is_name = value in _NAMES.get(key, ())
         if folder is None or key not in only or not isinstance(value, str) or is_name:
             return value
         path = folder / Path(value).expanduser()
         return str(path.resolve()) if path.exists() else value
 
     options = {key: absolute(key, value) for key, value in recipe.method_options.items()}
-    paths = {key: absolute(key, getattr(recipe, key)) for key in ("data", "model")}
+    paths = {key: absolute(key, getattr(recipe, key)) for key in _NAMES}
     sweep = recipe.sweep and {
         key: [absolute(key, value) for value in values] for key, values in recipe.sweep.items()
     }

@@ -9,9 +9,17 @@ FORMAT = 1
 NORMS = ("l1", "l2", "linf")
 SUITES = ("none", "pgd", "quick", "standard", "paper")
 ARCHITECTURES = ("lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet")
+BACKBONES = ("resnet18", "resnet50")
+NAMED_WEIGHTS = ("imagenet", "none", "auto")
 PRECISIONS = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
 
 Norm = Literal["l1", "l2", "linf"]
+Fitted = Literal["epochs", "train_examples", "validate_every", "examples"]
+
+
+def is_drawn(model: str) -> bool:
+    """Whether a recipe's `model` names an architecture, and not a file to fine-tune."""
+    return model in (*ARCHITECTURES, *BACKBONES)
 
 
 def parse_radius(value: Any) -> float:
@@ -66,7 +74,9 @@ class Recipe(BaseModel):
     flip: bool = False
 
     model: str = "lenet"
-    gates: Literal["pooled", "paper", "conv", "fc", "shared"] = "pooled"
+    weights: str | None = None
+    stages: Annotated[int, Field(ge=1, le=4)] | None = None
+    gates: Literal["pooled", "paper", "conv", "fc", "shared", "noise"] = "pooled"
     gating: Literal["soft", "hard"] = "soft"
     gated_layers: list[int] | None = None
     synchronized: bool = False
@@ -96,6 +106,9 @@ class Recipe(BaseModel):
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     precision: Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"] = "auto"
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 3.0
+    validate_every: Count | None = None
+    minutes: Annotated[float, Field(gt=0)] | None = None
+    to_fit: list[Fitted] | None = None
 
     suite: Literal["none", "pgd", "quick", "standard", "paper"] = "quick"
     examples: Count = 200
@@ -112,6 +125,16 @@ class Recipe(BaseModel):
         if missing := set(self.train_norms or ()) - self.radii.keys():
             raise ValueError(
                 f"train_norms names {', '.join(sorted(missing))}, which has no radius; give it one"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_backbone_for_its_keys(self) -> Self:
+        given = [key for key in ("weights", "stages") if getattr(self, key) is not None]
+        if given and self.model not in BACKBONES and "model" not in (self.sweep or {}):
+            raise ValueError(
+                f"{given[0]} is for the models {' and '.join(BACKBONES)}, and the model is "
+                f"{self.model}; to fine-tune a .keras file, give it as the model"
             )
         return self
 

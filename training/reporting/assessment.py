@@ -34,6 +34,7 @@ class Assessment:
     batch_size: int = 128
     saves_examples: bool = False
     imports: Sequence[str] = ()
+    gate_accuracies: Sequence[float] = ()
 
     def run(
         self,
@@ -68,6 +69,8 @@ class Assessment:
             "weights": classifier.count_params() if is_keras else None,
             "settings": self._settings(images),
         }
+        if self.gate_accuracies:
+            summary["gate_accuracies"] = list(self.gate_accuracies)
         write_text(self.folder / "report.html", render_page(summary, report, images))
         # Last, because it marks the folder as finished.
         write_text(self.folder / "report.json", json.dumps(summary, indent=2))

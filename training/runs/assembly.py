@@ -1,6 +1,7 @@
 """From a recipe to its data and its compiled model."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,12 @@ from export.loading import LoadedModel, is_pretrained, load_model
 from gbn_keras.errors import require_choice
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.methods import METHODS, Method
+from gbn_keras.models.backbones import STAGES
+from gbn_keras.models.imagenet_weights import WeightsUnavailable, weights_file
+from training.cluster import Cluster
 from training.data import Data
 from training.recipes import Recipe
+from training.recipes.schema import BACKBONES, is_drawn
 
 _METHOD_KEYS = {field.name for field in dataclasses.fields(Method)}
 
@@ -43,14 +48,30 @@ def make_method(recipe: Recipe) -> Method:
 
 def starting_model(recipe: Recipe) -> LoadedModel | None:
     """The model to fine-tune; None for an architecture's name."""
-    if recipe.model in gbn.models.ARCHITECTURES:
-        return None
-    if not Path(recipe.model).exists() and not is_pretrained(recipe.model):
+    return None if is_drawn(recipe.model) else model_to_fine_tune(recipe.model)
+
+
+def model_to_fine_tune(model: str) -> LoadedModel:
+    if not Path(model).exists() and not is_pretrained(model):
         raise UsageError(
-            f"There is no model {recipe.model}. Give a .keras file, a run folder, or one of "
-            f"{', '.join(gbn.models.ARCHITECTURES)}."
+            f"There is no model {model}. Give a .keras file, a run folder, or one of "
+            f"{', '.join((*BACKBONES, *gbn.models.ARCHITECTURES))}."
         )
-    return keras_model(recipe.model)
+    return keras_model(model)
+
+
+def with_settled_weights(recipe: Recipe, cluster: Cluster) -> Recipe:
+    """`"auto"` becomes ImageNet's weights if every machine can get them, and otherwise none."""
+    if recipe.weights != "auto":
+        return recipe
+    try:
+        weights_file(recipe.model, "imagenet")
+        lack = ""
+    except WeightsUnavailable as error:
+        lack = str(error)
+    if lack := max(cluster.gather(lack.encode())).decode():
+        cluster.say(f"Warning: training from nothing, which is less accurate. {lack}")
+    return recipe.model_copy(update={"weights": "none" if lack else "imagenet"})
 
 
 def keras_model(path: str | Path) -> LoadedModel:
@@ -72,7 +93,12 @@ def make_classifier(
         "gating": recipe.gating,
     }
     if start is None:
-        build = gbn.models.ARCHITECTURES[recipe.model]
+        build = gbn.models.ARCHITECTURES.get(recipe.model) or functools.partial(
+            gbn.models.backbone,
+            recipe.model,
+            weights=None if recipe.weights == "none" else recipe.weights or "imagenet",
+            stages=recipe.stages or STAGES,
+        )
         return build(
             data.image_shape, len(data.class_names), synchronized=recipe.synchronized, **options
         )

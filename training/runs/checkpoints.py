@@ -30,7 +30,7 @@ class Position:
 
 
 def _variables(model: Any) -> dict[str, Any]:
-    parts = ("classifier", "optimizer", "clock", "memory", "average", "best")
+    parts = ("classifier", "optimizer", "clock", "memory", "average", "best", "guard", "gate_tally")
     groups = {name: getattr(model, name) for name in parts if getattr(model, name) is not None}
     groups |= {f"metric-{metric.name}": metric for metric in model.metrics}
     return {
@@ -54,6 +54,10 @@ def write(folder: Path, arrays: dict[str, np.ndarray], position: Position) -> No
         np.savez(stream, allow_pickle=False, header=np.array(header), **arrays)
     for path in sorted(folder.glob("epoch-*.npz"))[:-KEPT]:
         path.unlink()
+
+
+def exist(folder: Path) -> bool:
+    return any(folder.glob("epoch-*.npz"))
 
 
 def newest_intact(folder: Path) -> bytes:
@@ -94,7 +98,18 @@ def _unpack(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def restore(model: Any, content: bytes) -> Position:
     arrays, header = _unpack(content)
-    variables = _variables(model)
+    assign(model, arrays)
+    del header["format"]
+    return Position(**header)
+
+
+def assign(model: Any, arrays: dict[str, np.ndarray]) -> None:
+    # Older checkpoints have no tally of the gates, which then counts from here.
+    variables = {
+        name: variable
+        for name, variable in _variables(model).items()
+        if name in arrays or not name.startswith("gate_tally/")
+    }
     shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
     if shapes != {name: array.shape for name, array in arrays.items()}:
         raise UsageError(
@@ -103,5 +118,3 @@ def restore(model: Any, content: bytes) -> Position:
         )
     for name, variable in variables.items():
         variable.assign(arrays[name])
-    del header["format"]
-    return Position(**header)

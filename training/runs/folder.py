@@ -9,7 +9,7 @@ from typing import Any
 from export.commands import UsageError
 from training import folders
 from training.formats import write_text
-from training.recipes import Recipe, overridden, read_recipe, to_toml
+from training.recipes import Recipe, left_to_the_clock, overridden, read_recipe, to_toml
 
 CONFIG = "config.toml"
 # The report comes first: it is what marks a run as finished.
@@ -19,10 +19,14 @@ RESULTS = (
 )  # fmt: skip
 
 
+def has_run(folder: Path) -> bool:
+    return (folder / CONFIG).is_file()
+
+
 def refuse_if_taken(folder: Path, resume: bool) -> None:
-    if not folders.contents(folder) or (resume and (folder / CONFIG).is_file()):
+    if not folders.contents(folder) or (resume and has_run(folder)):
         return
-    if (folder / CONFIG).is_file():
+    if has_run(folder):
         raise UsageError(f"{folder} holds another run. Choose another --out, or add --resume.")
     raise UsageError(f"{folder} is not empty and holds no run. Choose another --out.")
 
@@ -33,7 +37,7 @@ def claimed(folder: Path, recipe: Recipe) -> Iterator[None]:
 
     If its input is refused before the first checkpoint, the record goes again.
     """
-    is_new = not (folder / CONFIG).is_file()
+    is_new = not has_run(folder)
     if is_new:
         store_recipe(folder, recipe)
     try:
@@ -46,22 +50,30 @@ def claimed(folder: Path, recipe: Recipe) -> Iterator[None]:
 
 def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe | None:
     """The recipe to run, or None if the folder already holds its results."""
-    fallback = folder / CONFIG if (folder / CONFIG).is_file() else "default"
-    return remaining(folder, overridden(read_recipe(name or fallback), flags))
+    if not name and has_run(folder):
+        return remaining(folder, overridden(read_recipe(folder / CONFIG), flags))
+    wanted = overridden(read_recipe(name or "default"), flags)
+    # A finished plan, as in a run's config.toml, is repeated and not made again.
+    if wanted.to_fit is None or flags.get("minutes"):
+        wanted = left_to_the_clock(wanted, flags)
+    return remaining(folder, wanted)
 
 
 def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     """`wanted`, if the folder's run agrees with it; None if that run is finished."""
-    if not (folder / CONFIG).is_file():
+    if not has_run(folder):
         return wanted
     stored = read_recipe(folder / CONFIG)
-    if wanted.precision == "auto":
-        wanted = wanted.model_copy(update={"precision": stored.precision})
+    # What the machine settled when the run began stays as it is.
+    settled = [key for key in ("precision", "weights") if getattr(wanted, key) == "auto"]
+    settled += [key for key in wanted.to_fit or () if key not in (stored.to_fit or ())]
+    settled += ["to_fit"] if settled and wanted.to_fit else []
+    wanted = wanted.model_copy(update={key: getattr(stored, key) for key in settled})
     changes = [
         f"{key} ({before} to {getattr(wanted, key)})"
         for key, before in stored
         if before != getattr(wanted, key)
-        and key != "checkpoint_minutes"
+        and key not in ("checkpoint_minutes", "to_fit")
         and not (key == "sweep" and before and wanted.sweep)  # Each run checks its own settings.
         and not (key == "epochs" and wanted.epochs > before)
     ]
@@ -77,9 +89,7 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
 def store_recipe(folder: Path, recipe: Recipe) -> None:
     """Writes `config.toml`. The results of a shorter run move aside first."""
     folders.remove_drafts(folder)
-    if (folder / CONFIG).is_file() and (
-        before := read_recipe(folder / CONFIG).epochs
-    ) < recipe.epochs:
+    if has_run(folder) and (before := read_recipe(folder / CONFIG).epochs) < recipe.epochs:
         present = [folder / name for name in RESULTS if (folder / name).exists()]
         if present:
             names = (f"after-{before}-epochs" + "+" * count for count in itertools.count())

@@ -5,27 +5,24 @@ import csv
 import io
 import math
 import signal
-import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
 from export.commands import Failure, UsageError
-from gbn_keras import AdversarialModel, backend
-from gbn_keras.fitting.epochs import EpochKeeper, lag_warning
-from training.cluster import Cluster
+from gbn_keras.fitting.epochs import EpochKeeper
 from training.data import Split, digest
 from training.data.batches import batches, reporting_bad_files
 from training.formats import write_text
 from training.recipes import Recipe
 from training.runs import checkpoints
+from training.runs.progress import EpochProgress
+from training.runs.replicas import ReplicatedSteps
 
 # Enough for all of CIFAR-10. Of more, an even sample tells whether the images have changed.
 DIGESTED_VALUES = 2**28
@@ -33,14 +30,14 @@ DIGESTED_VALUES = 2**28
 
 @dataclass
 class Loop:
-    model: AdversarialModel
+    compiled: ReplicatedSteps
     recipe: Recipe
     train: Split
     validation: Split
-    cluster: Cluster
     folder: Path
 
     def __post_init__(self) -> None:
+        self.model, self.cluster = self.compiled.model, self.compiled.cluster
         self.steps = math.ceil(len(self.train) / self.recipe.batch_size)
         self.position = self._restore()
 
@@ -50,18 +47,17 @@ class Loop:
         self.keeper.set_model(self.model)
         self.keeper.set_params({"epochs": self.recipe.epochs, "steps": self.steps})
         self.keeper.on_train_begin()
-        self.learn = self._on_replicas(self.model.train_step)
-        self.validate = self._on_replicas(self.model.test_step)
         self.saved_at = time.monotonic()
         with _noting_signals() as self.signals, reporting_bad_files():
             while self.position.epoch < self.recipe.epochs:
                 self._epoch()
         self._write_history()
-        self.keeper.on_train_end()
+        warnings = self.keeper.conclude(self.position.history[-1])
         if self.model.best is not None:
             self.cluster.say(f"Keeping epoch {int(self.model.best.epoch_count.numpy())}.")
-        warning = lag_warning(self.position.history[-1])
-        return [warning] if warning else []
+        if self.model.gate_accuracies:
+            self.cluster.say(self.model.gate_tally.summary())
+        return warnings
 
     def _restore(self) -> checkpoints.Position:
         is_chief = self.cluster.is_chief
@@ -83,22 +79,6 @@ class Loop:
         )
         return position
 
-    def _on_replicas(self, step: Callable[[Any], Any]) -> Callable[..., Any]:
-        """Each replica takes its share of the batch. `wishes` come back summed over all."""
-        strategy = self.cluster.strategy
-        replicas = strategy.num_replicas_in_sync
-        if self.model.jit_compile:
-            step = tf.function(step, jit_compile=True)
-
-        def share(images: tf.Tensor, labels: tf.Tensor, wishes: tf.Tensor) -> Any:
-            rows = slice(backend.replica_index(), None, replicas)
-            return step((images[rows], labels[rows])), backend.sum_over_replicas(wishes)
-
-        def everywhere(*batch: tf.Tensor) -> Any:
-            return strategy.experimental_local_results(strategy.run(share, batch))[0]
-
-        return backend.compile_function(everywhere)
-
     def _epoch(self) -> None:
         recipe, position, model = self.recipe, self.position, self.model
         if position.batch == 0:
@@ -106,8 +86,7 @@ class Loop:
             self.keeper.on_epoch_begin(position.epoch)
         self.keeper.is_mid_epoch = True
         self.cluster.say(f"Epoch {position.epoch + 1}/{recipe.epochs}")
-        verbosity = (1 if sys.stdout.isatty() else 2) if self.cluster.is_chief else 0
-        bar = keras.utils.Progbar(self.steps, verbose=verbosity)
+        progress = EpochProgress(self.steps, position.batch, self.cluster.is_chief)
         began = time.monotonic() - position.seconds
         for images, labels in batches(
             self.train,
@@ -119,37 +98,40 @@ class Loop:
             flip=recipe.flip,
         ):
             is_due = time.monotonic() - self.saved_at >= 60 * recipe.checkpoint_minutes
-            logs, wishes = self.learn(
+            logs, votes = self.compiled.learn(
                 images, labels, np.array([is_due, bool(self.signals)], "float32")
             )
             position.batch += 1
             position.seconds = time.monotonic() - began
             self._require_finite("The loss", [logs["loss"]])
-            _show(bar, position.batch, logs, finalize=False)
-            self._grant(*wishes.numpy())
+            progress.update(position.batch, logs)
+            self._save_or_stop(*votes.numpy())
 
         logs = model.get_metrics_result()
-        logs |= {f"val_{name}": value for name, value in self._validation_logs().items()}
+        if (recipe.epochs - position.epoch - 1) % (recipe.validate_every or 1) == 0:
+            logs |= {f"val_{name}": value for name, value in self._validation_logs().items()}
         logs = {name: float(value) for name, value in logs.items()}
         self._require_finite("A weight", model.classifier.get_weights())
         self.keeper.on_epoch_end(position.epoch, logs)
-        _show(bar, self.steps, logs, finalize=True)
+        progress.finish(logs)
+        if model.guard is not None and model.guard.is_collapsed:
+            self.cluster.say("Training has collapsed. It goes on, in case it recovers.")
         row = {"epoch": position.epoch + 1, **logs, "seconds": round(time.monotonic() - began, 2)}
         self.position = checkpoints.Position(
             position.data_digest, position.epoch + 1, history=[*position.history, row]
         )
         self._save()
         self._write_history()
-        self._grant(False, any(self.cluster.gather(bytes(len(self.signals)))))
+        self._save_or_stop(False, any(self.cluster.gather(bytes(len(self.signals)))))
 
     def _validation_logs(self) -> dict[str, Any]:
         self.keeper.on_test_begin()
         self.model.reset_metrics()
         for batch in batches(self.validation, self.recipe.batch_size, seed=0, epoch=0):
-            self.validate(*batch, np.zeros(2, "float32"))
+            self.compiled.validate(*batch, np.zeros(2, "float32"))
         return self.model.get_metrics_result()
 
-    def _grant(self, wants_checkpoint: float, wants_stop: float) -> None:
+    def _save_or_stop(self, wants_checkpoint: float, wants_stop: float) -> None:
         if wants_checkpoint or wants_stop:
             self._save()
         if wants_stop:
@@ -176,15 +158,13 @@ class Loop:
     def _write_history(self) -> None:
         if self.cluster.is_chief:
             text = io.StringIO()
-            writer = csv.DictWriter(text, list(self.position.history[0]), lineterminator="\n")
+            rows = sorted(self.position.history, key=len, reverse=True)
+            names = list({name: None for row in rows for name in row})
+            # An epoch without validation has no figures for it.
+            writer = csv.DictWriter(text, names, restval="nan", lineterminator="\n")
             writer.writeheader()
             writer.writerows(self.position.history)
             write_text(self.folder / "history.csv", text.getvalue())
-
-
-def _show(bar: keras.utils.Progbar, step: int, logs: dict[str, Any], finalize: bool) -> None:
-    bar.stateful_metrics.update(logs)
-    bar.update(step, [(name, float(value)) for name, value in logs.items()], finalize)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A run from data to report. Every part can be repeated after a kill."""
 
+import time
 from pathlib import Path
 from typing import Literal
 
@@ -16,12 +17,16 @@ from training import folders
 from training.cluster import Cluster
 from training.data import Data, describe_resize, hold_out, stratified_sample
 from training.model_data import data_for
-from training.recipes import Recipe
+from training.recipes import Recipe, from_toml, to_toml
 from training.reporting.assessment import Assessment
-from training.runs import assembly
+from training.runs import assembly, checkpoints
+from training.runs.announcement import describe_forecast, describe_model
+from training.runs.budget import Forecast, examples_left
 from training.runs.folder import store_recipe
 from training.runs.loop import Loop
+from training.runs.pace import attack_pace, training_pace
 from training.runs.precision import fastest_precision, training_in
+from training.runs.replicas import ReplicatedSteps
 
 EXPORTS: dict[Literal["onnx", "saved_model"], str] = {
     "saved_model": "saved_model",
@@ -29,14 +34,20 @@ EXPORTS: dict[Literal["onnx", "saved_model"], str] = {
 }
 
 
-def carry_out(recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None) -> None:
-    """`data` is None if it must first be fitted to a starting model."""
+def carry_out(
+    recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None, began: float
+) -> None:
+    """`data` is None if it must first be fitted to a starting model. `began` is monotonic time."""
     keras.utils.set_random_seed(recipe.seed)
+    has_begun = bool(cluster.from_chief(bytes(checkpoints.exist(folder / "checkpoints"))))
+    recipe = assembly.with_settled_weights(recipe, cluster)
     with cluster.strategy.scope():
         method = assembly.make_method(recipe)
         start = assembly.starting_model(recipe)
         data = data or data_for(recipe.data, recipe.image_size, start)
-        classifier = assembly.make_classifier(recipe, method, data, start)
+        # A checkpoint replaces every weight, so a run that has one needs no download.
+        drawn = recipe.model_copy(update={"weights": "none"}) if has_begun else recipe
+        classifier = assembly.make_classifier(drawn, method, data, start)
     if recipe.precision == "auto":
         fastest = fastest_precision(classifier, cluster.gpu_details())
         recipe = recipe.model_copy(
@@ -44,8 +55,8 @@ def carry_out(recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None)
         )
 
     held = min(recipe.validation_examples, max(len(data.train) // 10, 1))
-    train, validation = hold_out(data.train, held, recipe.seed)
-    train = stratified_sample(train, recipe.train_examples or len(train), recipe.seed)
+    rest, validation = hold_out(data.train, held, recipe.seed)
+    train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
     if not len(validation) or not len(data.test):
         raise UsageError(f"{recipe.data} has too few images to validate and test. Add more.")
     test = data.test.take(slice(recipe.examples))
@@ -62,26 +73,39 @@ def carry_out(recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None)
                 f"The model has {model.num_classes} classes and the data has "
                 f"{len(data.class_names)}. Give the model a last layer that fits the data."
             )
-        # It checks the checkpoint, which must pass before a shorter run's results move aside.
-        loop = Loop(model, recipe, train, validation, cluster, folder)
-        if cluster.is_chief:
-            store_recipe(folder, recipe)
-        radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in recipe.training_radii.items())
+        steps, forecast = ReplicatedSteps(model, cluster), None
+        attacks = None if recipe.to_fit is None else attack_pace(classifier, recipe, train)
+        if attacks is not None and not has_begun:
+            pace = training_pace(steps, recipe, train, attacks)
+            counts = len(train), len(validation), len(test), len(data.class_names)
+            forecast = Forecast(pace, attacks, time.monotonic() - began, *counts)
+            recipe = _agreed(forecast.fitted(recipe), cluster)
+            train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
         cluster.say(
             f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
-            f"Training {recipe.model} ({classifier.count_params():,} weights) with "
-            f"{recipe.method} against {radii}; recipe version {recipe.version}.\n"
+            f"{describe_model(recipe, classifier.count_params(), method)}\n"
             f"Data: {recipe.data}, {len(train):,} training and {len(validation):,} validation "
             f"images in {len(data.class_names)} classes. {describe_resize(data) or ''}".rstrip()
         )
-        if method.caveat:
-            cluster.say(method.caveat)
+        if forecast is not None:
+            cluster.say(describe_forecast(recipe, forecast))
+        # It checks the checkpoint, which must pass before a shorter run's results move aside.
+        loop = Loop(steps, recipe, train, validation, folder)
+        began -= loop.position.seconds + sum(row["seconds"] for row in loop.position.history)
+        if cluster.is_chief:
+            store_recipe(folder, recipe)
         warnings = loop.run()
 
     with computing_in(classifier, "float32"):
         if cluster.is_chief:
             metadata = Metadata(data.class_names, recipe.radii, data.resize_rule, data.image_shape)
             warnings += _save_and_export(classifier, metadata, folder)
+        if attacks is not None:
+            count = examples_left(recipe, attacks, time.monotonic() - began, loop.position.history)
+            count = _agreed(recipe.model_copy(update={"examples": count}), cluster).examples
+            if count < len(test):
+                cluster.say(f"There is time to attack {count} of {len(data.test)} test images.")
+            test, test_images = test.take(slice(count)), test_images[:count]
         assessment = Assessment(
             folder=folder,
             cluster=cluster,
@@ -91,10 +115,16 @@ def carry_out(recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None)
             data=recipe.data,
             class_names=data.class_names,
             model_path=folder / "model.keras",
+            gate_accuracies=model.gate_accuracies,
         )
         assessment.run(classifier, test_images, test.labels, warnings=warnings)
     if cluster.is_chief:
         print(folders.listing(folder))
+
+
+def _agreed(recipe: Recipe, cluster: Cluster) -> Recipe:
+    """The chief's, since each machine has its own clock."""
+    return from_toml(cluster.from_chief(to_toml(recipe).encode()).decode(), "the recipe")
 
 
 def _save_and_export(classifier: keras.Model, metadata: Metadata, folder: Path) -> list[str]:

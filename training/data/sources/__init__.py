@@ -1,12 +1,12 @@
 """The forms of `--data`. A source is a module with `accepts(request)` and `load(request)`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from export.commands import UsageError
 from training.data.limits import check_pixels
 from training.data.request import Request
 from training.data.sources import class_folders, mnist_sample, npz, tfds, tiny_imagenet
-from training.data.split import Data
+from training.data.split import Data, ImageShape
 
 # The first that accepts a request loads it.
 SOURCES = (
@@ -25,6 +25,7 @@ def load_data(
     channels: int | None = None,
     class_names: Sequence[str] | None = None,
     need_train: bool = True,
+    choose_size: Callable[[ImageShape], tuple[int, int]] | None = None,
 ) -> Data:
     """Opens and checks a data set, and raises `UsageError` for anything wrong with it.
 
@@ -35,6 +36,7 @@ def load_data(
         channels: The channel count to bring them to. By default the source decides.
         class_names: An existing model's classes, which the labels then follow.
         need_train: If false, training images are neither required nor read: `train` is empty.
+        choose_size: Without `image_size`: from the images' usual shape to the size to use.
     """
     if not source:
         raise UsageError("The data source is empty. Pass `mnist-sample`, a path or a name.")
@@ -43,7 +45,7 @@ def load_data(
             raise UsageError(f"The image size {image_size} is empty. Pass one such as 32x32.")
         check_pixels("The image size", *image_size)
     names = tuple(class_names) if class_names else None
-    request = Request(source, image_size, channels, names, need_train)
+    request = Request(source, image_size, channels, names, need_train, choose_size)
     for candidate in SOURCES:
         if candidate.accepts(request):
             return candidate.load(request)

@@ -21,7 +21,7 @@ from training.data.decoding import as_displayed, decode, open_image
 from training.data.limits import MAX_ARRAY_BYTES, STREAM_INSTEAD, check_bytes
 from training.data.ordering import choose_test, name_hashes
 from training.data.request import Request
-from training.data.resizing import default_size
+from training.data.resizing import shape_for
 from training.data.split import Data, ImageShape
 
 _NAME = re.compile(r"(?P<family>[a-z][a-z0-9_]*)(/[\w.-]+)?(:[\d.*]+)?")
@@ -168,7 +168,7 @@ def _common_shape(request: Request, builder: Any) -> ImageShape:
         sizes[height, width] += 1
     stored_channels = builder.info.features[builder.info.supervised_keys[0]].shape[-1]
     channels = request.channels or (1 if stored_channels == 1 else 3)
-    return (*(request.image_size or default_size(sizes)), channels)
+    return shape_for(request, sizes, channels)
 
 
 def _read(builder: Any, split: str, shape: ImageShape | None) -> Arrays:

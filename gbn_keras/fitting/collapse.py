@@ -1,0 +1,58 @@
+"""Notices when one-gradient training collapses, and keeps the weights from before."""
+
+import keras
+
+from gbn_keras.fitting.state import WeightCopy
+
+# In sound training, several steps take up to about 15 points more than one does.
+COLLAPSE_GAP = 0.25
+
+
+def has_collapsed(one_step: float, iterative: float) -> bool:
+    """From the union accuracies under one attack step and under several."""
+    return one_step - iterative > COLLAPSE_GAP and iterative < one_step / 2
+
+
+class CollapseGuard(WeightCopy):
+    """The weights of the last epoch whose validation showed no collapse."""
+
+    def __init__(self, classifier: keras.Model) -> None:
+        super().__init__(classifier)
+        self.good_epoch, self.good_score = self.add_state(), self.add_state()
+        # The newest validation's figures, and the epoch since which they show a collapse.
+        self.one_step, self.iterative, self.bad_epoch = (self.add_state() for _ in range(3))
+
+    def inspect(self, one_step: float, iterative: float, epoch_count: int) -> None:
+        self.one_step.assign(one_step)
+        self.iterative.assign(iterative)
+        if not has_collapsed(one_step, iterative):
+            self.store()
+            self.good_epoch.assign(epoch_count)
+            self.good_score.assign(iterative)
+            self.bad_epoch.assign(0)
+        elif not self.is_collapsed:
+            self.bad_epoch.assign(epoch_count)
+
+    @property
+    def is_collapsed(self) -> bool:
+        return bool(self.bad_epoch.numpy())
+
+    def settle(self, may_restore: bool) -> str | None:
+        """Goes back to the good weights if training ended collapsed. Returns what to tell."""
+        if not self.is_collapsed:
+            return None
+        one_step, iterative = float(self.one_step.numpy()), float(self.iterative.numpy())
+        good_epoch, good_score = int(self.good_epoch.numpy()), float(self.good_score.numpy())
+        if not may_restore:
+            outcome = "The best epoch's weights are kept."
+        elif good_epoch and good_score >= iterative:
+            self.recall()
+            outcome = f"The weights of epoch {good_epoch} are kept, which had {good_score:.0%}."
+        else:
+            outcome = "No earlier weights were better, so the last ones are kept."
+        return (
+            f"Training collapsed by epoch {int(self.bad_epoch.numpy())}: {one_step:.0%} of the "
+            f"images resist one attack step, and only {iterative:.0%} resist several. {outcome} "
+            "Raise the method's `noise`, lower the radii or the learning rate, or train with "
+            "gbn-hardened."
+        )

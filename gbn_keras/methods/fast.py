@@ -1,0 +1,171 @@
+"""Training against all norms at once, at one attack gradient an image."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from gbn_keras import backend
+from gbn_keras.backend import Tensor
+from gbn_keras.errors import InputError
+from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.step import Step
+from gbn_keras.threat import NORMS, Norm, ThreatModel
+
+# Of the attacked images. The l1 and linf balls together nearly cover the l2 ball.
+NORM_WEIGHTS = {"l1": 3, "l2": 1, "linf": 3}
+# How far an l1 step moves each of its pixels. One fixed height would be learned by heart.
+LOWEST_SPIKE, HIGHEST_SPIKE = 0.05, 0.5
+
+
+class Draw(NamedTuple):
+    """What is random in one norm's attack."""
+
+    noise: Tensor  # (batch, pixels), uniform in [-1, 1]
+    spike: Tensor  # (batch, 1), the height of an l1 step
+
+
+@keras.saving.register_keras_serializable("gbn_keras.methods")
+@dataclass(frozen=True, kw_only=True)
+class Fast(Method):
+    """Gives each image one norm, noise in that norm, and one step of the whole radius.
+
+    As in N-FGSM (de Jorge et al., 2022), the result is not projected back onto the ball. One
+    gradient serves the whole batch, so `steps`, `step_sizes` and `attack` are not used.
+
+    Such training can collapse: the model learns to foil one step, and falls to several. Validation
+    watches for that, and the classifier then ends with its last good weights.
+
+    Args:
+        noise: The size of the noise, in radii.
+        reach: The length of the step, in radii.
+        clean_share: Of the images, which stay clean.
+        warmup_share: The radii grow from 0 over this share of training, unless `warmup_epochs`
+            is given.
+    """
+
+    noise: float = 1.0
+    reach: float = 1.0
+    clean_share: float = 0.125
+    warmup_share: float = 0.2
+
+    can_collapse = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.clean_share < 1:
+            raise InputError(f"`clean_share` must be below 1; got {self.clean_share}.")
+
+    def warmup_length(self, epochs: Tensor) -> Tensor:
+        return self.warmup_epochs or ops.multiply(epochs, self.warmup_share)
+
+    def examples(self, step: Step) -> dict[str, Examples]:
+        domains, draw = self._domains(step), self._draw(step)
+        problems = {norm: step.problem(norm) for norm in step.threat.norms}
+        clean = problems[step.threat.norms[0]].images
+
+        def each_in_its_norm(points: list[Tensor]) -> Tensor:
+            chosen = clean
+            for domain, point in enumerate(points, 1):
+                chosen = ops.where(ops.equal(domains, domain)[:, None], point, chosen)
+            return chosen
+
+        start = each_in_its_norm(
+            [
+                _noisy(NORMS[norm], clean, self.noise * problem.radius, draw)
+                for norm, problem in problems.items()
+            ]
+        )
+        gradient = step.gradient(start, self.route(step, domains))
+        moved = [
+            _stepped(NORMS[norm], start, gradient, self.reach * problem.radius, draw.spike)
+            for norm, problem in problems.items()
+        ]
+        return {"mixed": Examples(step.as_images(each_in_its_norm(moved)), domains)}
+
+    def one_step_examples(self, step: Step) -> list[Tensor]:
+        problems, spike = map(step.problem, step.threat.norms), self._draw(step).spike
+        gradient = step.gradient(ops.reshape(step.images, (-1, step.pixels)))
+        return [
+            step.as_images(_stepped(NORMS[norm], problem.images, gradient, problem.radius, spike))
+            for norm, problem in zip(step.threat.norms, problems, strict=True)
+        ]
+
+    def route(self, step: Step, domains: Tensor) -> Tensor | None:
+        """The branch that each image is attacked through."""
+        return None
+
+    def shares(self, threat: ThreatModel) -> np.ndarray:
+        """Of the images, in each domain."""
+        weights = np.array([NORM_WEIGHTS[norm] for norm in threat.norms])
+        return np.array([self.clean_share, *(1 - self.clean_share) * weights / weights.sum()])
+
+    def _domains(self, step: Step) -> Tensor:
+        """Evenly spaced draws, so that every batch has nearly the same shares."""
+        rows = ops.cumsum(ops.ones_like(step.labels, "float32"))
+        places = ops.mod(rows / ops.maximum(step.count, 1.0) + step.uniform(), 1.0)
+        ends = np.cumsum(self.shares(step.threat))[:-1].astype("float32")
+        return ops.sum(ops.cast(places[:, None] >= ends, "int32"), axis=1)
+
+    def _draw(self, step: Step) -> Draw:
+        count = ops.shape(step.labels)[0]
+        return Draw(
+            2 * step.uniform((count, step.pixels)) - 1,
+            LOWEST_SPIKE
+            * ops.exp(math.log(HIGHEST_SPIKE / LOWEST_SPIKE) * step.uniform((count, 1))),
+        )
+
+
+@keras.saving.register_keras_serializable("gbn_keras.methods")
+@dataclass(frozen=True, kw_only=True)
+class FastGBN(Fast):
+    """`Fast`, with a branch for each domain.
+
+    An attacker can steer a gate, so an image is attacked and trained through a random branch as
+    well as through its own. Statistics and gates follow its own domain.
+
+    Args:
+        misrouting: The share of images that take a random branch.
+    """
+
+    misrouting: float = 0.75
+
+    normalization = "gbn"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.misrouting <= 1:
+            raise InputError(f"`misrouting` is a share from 0 to 1; got {self.misrouting}.")
+
+    def route(self, step: Step, domains: Tensor) -> Tensor:
+        # A fixed seed, so that the attack and every layer draw the same branches.
+        draws = backend.uniform((2, ops.shape(domains)[0]), backend.fold_seed(step.seed, -2))
+        other = ops.cast(draws[0] * step.threat.num_domains, "int32")
+        return ops.where(draws[1] < self.misrouting, other, domains)
+
+    def mixture(self, step: Step, own: Tensor, gated: Tensor) -> Tensor:
+        domains = ops.cast(ops.argmax(own, axis=-1), "int32")
+        return ops.one_hot(self.route(step, domains), own.shape[-1], dtype="float32")
+
+
+@backend.fused
+def _noisy(norm: type[Norm], images: Tensor, size: Tensor, draw: Draw) -> Tensor:
+    """The images with noise of about `size` in `norm`."""
+    pixels, noise = images.shape[1], draw.noise
+    if norm.order == 1:
+        is_spike = (1 - ops.abs(noise)) * pixels * draw.spike < size
+        noise = ops.where(is_spike, ops.sign(noise) * draw.spike, 0.0)
+    else:
+        noise *= size * (math.sqrt(3 / pixels) if norm.order == 2 else 1)
+    return ops.clip(images + noise, 0.0, 1.0)
+
+
+@backend.fused
+def _stepped(
+    norm: type[Norm], start: Tensor, gradient: Tensor, length: Tensor, spike: Tensor
+) -> Tensor:
+    spread = ops.maximum(length / spike, 1.0)
+    return ops.clip(start + length * norm.direction(gradient, start, spread), 0.0, 1.0)

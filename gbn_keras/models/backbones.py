@@ -1,0 +1,160 @@
+"""ImageNet's residual networks (He et al., 2016), laid out so that timm's weights fit."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+
+from gbn_keras.backend import Tensor
+from gbn_keras.errors import InputError, require_choice
+from gbn_keras.models.imagenet_weights import REPOSITORIES, read_weights, weights_file
+from gbn_keras.models.parts import Blueprint
+
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+STAGES = 4
+
+# The blocks of each stage, and each block's convolutions as (size, multiple of the stage's width).
+_LAYOUTS = {
+    "resnet18": ((2, 2, 2, 2), ((3, 1), (3, 1))),
+    "resnet50": ((3, 4, 6, 3), ((1, 1), (3, 1), (1, 4))),
+}
+_STORED_AS = {
+    "kernel": "weight",
+    "gamma": "weight",
+    "beta": "bias",
+    "bias": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+
+
+def backbone(
+    name: str,
+    input_shape: Sequence[int],
+    num_classes: int,
+    normalization: str = "gbn",
+    num_domains: int = 4,
+    gates: str = "noise",
+    gated_layers: Iterable[int] | None = None,
+    *,
+    weights: str | os.PathLike[str] | None = "imagenet",
+    stages: int = STAGES,
+    gating: str = "soft",
+    synchronized: bool = False,
+) -> keras.Model:
+    """A network for photos that starts from ImageNet. It takes [0, 1], and standardises inside.
+
+    The last layer is new, unless the stored one fits: with 1,000 classes it is ImageNet's.
+
+    Args:
+        name: `"resnet18"` or `"resnet50"`.
+        input_shape: Of any size. Stored weights need 3 channels, or 1, which is repeated.
+        weights: `"imagenet"` (timm's `a1_in1k`, downloaded once from the Hugging Face hub), a
+            `.safetensors` file with timm's or torchvision's names, or None.
+        stages: How many of the 4 stages to keep. Three have a quarter of ResNet-18's weights.
+
+    `gbn_keras.models` describes the other arguments.
+    """
+    require_choice("A backbone's name", name, REPOSITORIES)
+    if isinstance(stages, bool) or stages not in range(1, STAGES + 1):
+        raise InputError(f"`stages` must be from 1 to {STAGES}; got {stages!r}.")
+    options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
+    plan = Blueprint(name, input_shape, num_classes, *options)
+    images = plan.images()
+    if weights is not None and images.shape[-1] not in (1, 3):
+        raise InputError(
+            f"Stored weights are for images with 1 or 3 channels; got {images.shape[-1]}. "
+            "Train from nothing, with weights=None or `--weights none`."
+        )
+    path = None if weights is None else weights_file(name, weights)
+
+    features = _unit(plan, _standardised(images), "conv1", "bn1", 64, size=7, stride=2)
+    # Nothing is negative after ReLU, so zeros serve as the pooling's padding.
+    features = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(layers.ReLU()(features)))
+    for stage, blocks in enumerate(_LAYOUTS[name][0][:stages]):
+        for block in range(blocks):
+            stride = 2 if stage and not block else 1
+            features = _block(plan, features, f"layer{stage + 1}.{block}", 64 << stage, stride)
+    model = plan.plain_classifier(images, layers.GlobalAveragePooling2D()(features))
+    if path is not None:
+        _load(model, path)
+    return plan.normalized(model)
+
+
+def _standardised(images: Tensor) -> Tensor:
+    if images.shape[-1] == 1:
+        images = layers.Concatenate()([images] * 3)
+    if images.shape[-1] != 3:
+        return layers.Rescaling(4.0, -2.0)(images)
+    return layers.Normalization(mean=MEAN, variance=np.square(DEVIATION).tolist())(images)
+
+
+def _unit(
+    plan: Blueprint,
+    features: Tensor,
+    convolution: str,
+    normalization: str,
+    channels: int,
+    size: int,
+    stride: int,
+) -> Tensor:
+    """A convolution and its normalization, under their names in the file."""
+    # With a stride, Keras's "same" pads on one side only.
+    is_padded_apart = stride > 1 and size > 1
+    if is_padded_apart:
+        features = layers.ZeroPadding2D(size // 2)(features)
+    features = layers.Conv2D(
+        channels,
+        size,
+        stride,
+        "valid" if is_padded_apart else "same",
+        use_bias=False,
+        kernel_initializer="he_normal",
+        name=convolution.replace(".", "_"),
+    )(features)
+    return plan.normalize(features, name=normalization.replace(".", "_"))
+
+
+def _block(plan: Blueprint, inputs: Tensor, name: str, width: int, stride: int) -> Tensor:
+    convolutions = _LAYOUTS[plan.name][1]
+    strided = [size for size, _ in convolutions].index(3)
+    features = inputs
+    for index, (size, multiple) in enumerate(convolutions):
+        names = f"{name}.conv{index + 1}", f"{name}.bn{index + 1}"
+        features = layers.ReLU()(features) if index else features
+        step = stride if index == strided else 1
+        features = _unit(plan, features, *names, multiple * width, size, step)
+    if stride > 1 or inputs.shape[-1] != features.shape[-1]:
+        names = f"{name}.downsample.0", f"{name}.downsample.1"
+        inputs = _unit(plan, inputs, *names, features.shape[-1], 1, stride)
+    return layers.ReLU()(layers.Add()([features, inputs]))
+
+
+def _load(model: keras.Model, path: Path) -> None:
+    stored = read_weights(path)
+    *trunk, head = model.layers
+    targets = {
+        f"{layer.name.replace('_', '.')}.{_STORED_AS[weight.name]}": weight
+        for layer in trunk
+        for weight in layer.weights
+    }
+    if np.shape(stored.get("fc.weight")) == tuple(head.kernel.shape):
+        targets |= {"fc.weight": head.kernel, "fc.bias": head.bias}
+    # A deeper network's file has all of a shallower one's names.
+    last = [key for key in targets if key.startswith("layer")][-1][: len("layer1")]
+    spare = [
+        key
+        for key in stored
+        if "layer1" <= key[: len(last)] <= last and key.endswith(".weight") and key not in targets
+    ]
+    unfit = [key for key, to in targets.items() if np.shape(stored.get(key)) != tuple(to.shape)]
+    if unfit or spare:
+        raise InputError(
+            f"{path} does not hold the weights of {model.name}: {(unfit or spare)[0]} does not "
+            f"fit. Give the file of {REPOSITORIES[model.name]}, or one with its names and shapes."
+        )
+    for key, weight in targets.items():
+        weight.assign(stored[key])

@@ -1,0 +1,214 @@
+"""A run that names only its data: what is chosen, what flags override, and what is kept."""
+
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import gbn_keras as gbn
+from tests.commands.tools import ENVIRONMENT, history, refused, report, write_project
+from tests.data.helpers import noise, save_folder, save_image, save_npz
+from tests.helpers import write_resnet_file
+from training import run
+from training.choices import chosen_recipe
+from training.cluster import Cluster
+from training.recipes import Recipe, left_to_the_clock, read_recipe
+from training.runs import progress
+from training.runs.budget import Forecast, examples_left
+from training.runs.pace import AttackPace, TrainingPace
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    def refuse(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
+
+
+def folder_of(root, shape, count=12):
+    save_folder(root / "images", [f"{n % 2}/{n}.png" for n in range(count)], shape)
+    return str(root / "images")
+
+
+def choice(data, **flags):
+    flags["data"] = data
+    return left_to_the_clock(chosen_recipe(flags, Cluster(), [])[0], flags)
+
+
+@pytest.mark.parametrize(
+    ("stored", "size"),
+    [
+        ((90, 130, 3), [64, 64]),
+        ((32, 40, 3), [32, 40]),
+        ((70, 70), [64, 64]),
+        ((16, 1024, 3), [8, 512]),
+    ],
+)
+def test_photos_get_a_backbone_and_radii_for_their_size(tmp_path, stored, size):
+    recipe = choice(folder_of(tmp_path, stored))
+    values = math.prod(size) * math.prod(stored[2:])
+    assert (recipe.model, recipe.image_size, recipe.minutes) == ("resnet18", size, 20)
+    assert recipe.method in ("fast", "gbn-fast") and recipe.flip and recipe.crop
+    expected = np.array([values / 8, 0.3 * values**0.5, 1]) * 4 / 255
+    np.testing.assert_allclose(list(recipe.radii.values()), expected)
+
+
+def test_small_grey_images_keep_the_default_recipe(tmp_path):
+    data = folder_of(tmp_path, (28, 28))
+    assert choice(data) == read_recipe("default").model_copy(update={"data": data, "to_fit": []})
+
+
+def test_flags_win_over_choices(tmp_path):
+    data = folder_of(tmp_path, (90, 90, 3))
+    flags = {
+        "model": "lenet",
+        "method": "eat",
+        "epochs": 20,
+        "flip": False,
+        "crop": 0,
+        "examples": 3,
+    }
+    recipe = choice(data, image_size="32x32", linf="8/255", **flags)
+    assert recipe.model_dump(include=set(flags)) == flags
+    assert (recipe.radii, recipe.image_size, recipe.minutes) == ({"linf": 8 / 255}, [32, 32], None)
+    named = choice(data, model="resnet50", minutes=5.0, epochs=2)
+    assert (named.weights, named.stages) == (None, None)
+    assert named.to_fit == ["examples", "train_examples", "validate_every"]
+
+
+def test_a_gated_model_to_fine_tune_keeps_its_gates_and_size(tmp_path):
+    gbn.models.lenet((16, 20, 3), 2).save(tmp_path / "start.keras")
+    recipe = choice(folder_of(tmp_path, (40, 40, 3)), model=str(tmp_path / "start.keras"))
+    assert (recipe.method, recipe.gates, recipe.image_size) == ("gbn-fast", "pooled", [16, 20])
+
+
+@pytest.fixture
+def small_flags(tmp_path):
+    data = folder_of(tmp_path, (16, 16, 3), count=60)
+    return ["--data", data, "--stages", "1", "--out", str(tmp_path / "run")]
+
+
+def test_without_a_hub_a_run_says_so_fits_its_minutes_and_resumes(
+    small_flags, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    flags = [
+        *small_flags,
+        "--minutes",
+        "0.01",
+        "--batch-size",
+        "4",
+        "--suite",
+        "pgd",
+        "--linf",
+        "0.1",
+    ]
+    assert run.main(flags) == 0
+    said = capsys.readouterr().out
+    before, _, _ = said.partition("Epoch 1/")
+    for text in ("training from nothing", "Estimated time", "cannot be cut to 0.01", "resnet18"):
+        assert text in before
+    stored = read_recipe(tmp_path / "run" / "config.toml")
+    assert (stored.weights, stored.epochs, stored.train_examples) == ("none", 3, 4)
+    assert report(tmp_path / "run")["examples"] == 8 and (tmp_path / "run" / "model.onnx").exists()
+
+    assert run.main([*flags, "--resume"]) == 0
+    assert "is finished" in capsys.readouterr().out
+    assert "minutes (0.01 to 9.0)" in refused(run.main, capsys, *flags, "--resume", "--minutes", 9)
+
+
+def test_a_run_goes_on_without_its_weights_file(small_flags, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    path = write_resnet_file(tmp_path / "w.safetensors", stages=1)
+    flags = [*small_flags, "--weights", str(path), "--suite", "none", "--method", "gbn-fast"]
+    assert run.main([*flags, "--epochs", "4"]) == 0
+    said = capsys.readouterr().out
+    assert "Each gate's accuracy" in said and "1/2 - loss" in said
+    assert len(report(tmp_path / "run")["gate_accuracies"]) == 1
+    path.unlink()
+    assert run.main(["--out", str(tmp_path / "run"), "--resume", "--epochs", "5"]) == 0
+    validated = [not math.isnan(row["val_union_accuracy"]) for row in history(tmp_path / "run")]
+    assert validated == [False, True, False, True, True]
+
+
+def test_timing_a_run_leaves_its_weights_as_they_would_be(tmp_path):
+    from tests.commands.tools import weights
+
+    recipe = write_project(tmp_path, "epochs = 2\n")
+    for name, flags in (("plain", []), ("timed", ["--minutes", "600"])):
+        assert run.main([recipe, "--suite", "none", "--out", str(tmp_path / name), *flags]) == 0
+    np.testing.assert_array_equal(weights(tmp_path / "timed"), weights(tmp_path / "plain"))
+    again = [recipe, "--suite", "none", "--minutes", "600", "--out", str(tmp_path / "timed")]
+    assert run.main([*again, "--resume"]) == 0
+
+
+def test_bad_images_and_flags_are_one_line_and_leave_nothing(small_flags, tmp_path, capsys):
+    for flags, message in [
+        (["--minutes", "0"], "minutes should be greater than 0"),
+        (["--weights", "nowhere.safetensors"], "there is no file"),
+        (["--weights", "imagenet"], "--weights FILE"),
+        (["--model", "lenet"], "stages is for the models"),
+    ]:
+        assert message in refused(run.main, capsys, *small_flags, *flags)
+    (tmp_path / "images" / "0" / "0.png").write_bytes(b"not an image")
+    assert "0.png is damaged" in refused(run.main, capsys, *small_flags)
+    save_image(tmp_path / "one" / "a" / "0.png", noise(8, 8, 3))
+    assert "too few" in refused(run.main, capsys, *small_flags, "--data", tmp_path / "one")
+    assert not (tmp_path / "run").exists()
+
+
+def test_arrays_with_other_channels_train_from_nothing(tmp_path):
+    data = save_npz(tmp_path, x_train=noise(12, 6, 8, 4), x_test=noise(6, 6, 8, 4))
+    assert choice(data).weights == "none"
+
+
+ATTACKS = AttackPace(gradient=0, trace=0, setup=30, by_norm={"linf": 2 / 0.6})
+FORECAST = Forecast(TrainingPace(0, 0.01, 0.1, 0, 10), ATTACKS, 20, 2000, 100, 1000, 5)
+OPEN = Recipe(epochs=50, examples=300, linf=0.1, to_fit=["validate_every"])
+
+
+@pytest.mark.parametrize("minutes", [2, 5, 20, 200])
+@pytest.mark.parametrize("images", [100, 2000, 10**6])
+def test_a_plan_fills_its_minutes_and_does_not_pass_them(minutes, images):
+    forecast = replace(FORECAST, train_images=images)
+    plan = forecast.fitted(left_to_the_clock(OPEN.model_copy(update={"minutes": minutes}), {}))
+    seconds = (
+        60
+        + plan.epochs * (plan.train_examples or images) * 0.01
+        + math.ceil(plan.epochs / plan.validate_every) * 10
+        + forecast.examples(plan) * 2
+    )
+    assert forecast.seconds(plan) == pytest.approx(seconds) and seconds <= 60 * minutes
+    assert seconds > 50 * minutes or forecast.examples(plan) == 300
+    assert plan.to_fit == ["examples"] and (plan.train_examples is None or plan.epochs == 3)
+
+
+def test_the_attacks_take_the_time_that_is_left():
+    recipe = OPEN.model_copy(update={"minutes": 10, "to_fit": ["examples"]})
+    rows = [{"val_clean_accuracy": 1.0, "val_linf_accuracy": 0.25}]
+    counts = [examples_left(recipe, ATTACKS, elapsed, rows) for elapsed in (0, 427.5, 900)]
+    assert counts == [300, 100, 8]
+    assert examples_left(recipe.model_copy(update={"to_fit": []}), ATTACKS, 900, rows) == 300
+
+
+def test_native_notices_are_dropped_and_the_last_words_of_a_crash_are_not(tmp_path):
+    (tmp_path / "tensorflow.py").write_text(
+        "import os\n"
+        "os.write(2, b'I0000 00:00 port.cc] oneDNN is on\\nF0000 00:00 guard.cc] no AVX\\n')\n"
+        "os._exit(1)\n"
+    )
+    code = "from export.quiet import *\nwith importing_quietly():\n    import tensorflow"
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=tmp_path,
+        env=ENVIRONMENT,
+        capture_output=True,
+        check=False,
+    )
+    assert result.stderr == b"F0000 00:00 guard.cc] no AVX\n"

@@ -1,0 +1,194 @@
+"""One-gradient training, its collapse guard, and what is said of the gates."""
+
+import warnings
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import gbn_keras as gbn
+from gbn_keras.fitting.collapse import has_collapsed
+from gbn_keras.fitting.gate_tally import GateTally
+from gbn_keras.fitting.steps import make_step
+from gbn_keras.layers.gates import FineDetail
+from gbn_keras.methods import Fast, FastGBN
+from tests.helpers import ORDERS, batch, compiled, dense_net, flat_weights, gated_net, lengths
+
+SHAPE = (16, 16, 3)
+THREAT = gbn.ThreatModel.for_images(SHAPE, 8 / 255)
+
+
+def test_radii_of_like_strength_are_the_usual_ones():
+    cifar = gbn.ThreatModel.for_images((32, 32, 3), 8 / 255)
+    assert cifar.radii == pytest.approx({"l1": 12.047, "l2": 0.5217, "linf": 8 / 255}, rel=1e-3)
+    imagenet = gbn.ThreatModel.for_images((224, 224, 3))
+    assert imagenet.radii == pytest.approx({"l1": 295.2, "l2": 1.826, "linf": 4 / 255}, rel=1e-3)
+    for shape, linf in (((32, 32), 0.1), ((None, 32, 3), 0.1), (SHAPE, 8), (SHAPE, 0)):
+        with pytest.raises(gbn.InputError):
+            gbn.ThreatModel.for_images(shape, linf)
+
+
+def linear_case(method, count=64, threat=THREAT, number=0):
+    """Mid-grey images, their examples and domains, and the loss's slope."""
+    model = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), layers.Dense(2)])
+    slope = (model.layers[1].kernel.numpy() @ [-1, 1]).reshape(SHAPE)
+    images = np.full((count, *SHAPE), 0.5, "float32")
+    step = make_step(compiled(model, method, threat), (images, np.zeros(count, "int32")), number)
+    ((found, domains),) = method.examples(step).values()
+    return images, np.array(found), np.array(domains), slope
+
+
+def test_each_image_takes_the_steepest_step_of_its_own_norm():
+    images, found, domains, slope = linear_case(Fast(noise=0, clean_share=0.125))
+    assert np.bincount(domains).tolist() == [8, 24, 8, 24]
+    change = found - images
+    assert not change[domains == 0].any()
+    for norm, radius in THREAT.radii.items():
+        rows = domains == THREAT.domain(norm)
+        np.testing.assert_allclose(lengths(norm, found[rows], images[rows]), radius, rtol=1e-4)
+    np.testing.assert_allclose(change[domains == 3][0], THREAT.linf * np.sign(slope), atol=1e-6)
+    np.testing.assert_allclose(
+        change[domains == 2][0], THREAT.l2 * slope / np.linalg.norm(slope), atol=1e-6
+    )
+    for sparse in change[domains == 1]:
+        assert np.abs(slope[sparse != 0]).min() > np.abs(slope[sparse == 0]).max()
+        assert (sparse * slope >= 0).all()
+    assert len({np.count_nonzero(each) for each in change[domains == 1]}) > 5
+
+
+@pytest.mark.parametrize("norm", ORDERS)
+def test_noise_has_the_size_asked_for(norm):
+    threat = gbn.ThreatModel(**{norm: THREAT.radii[norm]})
+    images, found, *_ = linear_case(Fast(noise=2, reach=0, clean_share=0), threat=threat)
+    sizes = np.linalg.norm((found - images).reshape(64, -1), ORDERS[norm], axis=1)
+    assert sizes.mean() == pytest.approx(2 * THREAT.radii[norm], rel=0.1)
+
+
+def test_batches_of_one_still_meet_every_norm():
+    seen = {int(linear_case(Fast(clean_share=0.2), 1, number=step)[2][0]) for step in range(30)}
+    assert seen == {0, 1, 2, 3}
+
+
+def test_an_image_is_attacked_and_trained_through_the_same_branch():
+    method, domains = FastGBN(misrouting=0.5), np.arange(2000, dtype="int32") % 4
+    step = make_step(compiled(gated_net(), method), batch(), 3)
+    route = np.array(method.route(step, domains))
+    np.testing.assert_array_equal(method.mixture(step, np.eye(4)[domains], None), np.eye(4)[route])
+    table = np.histogram2d(domains, route, 4)[0] / 500
+    np.testing.assert_allclose(table, 0.5 * np.eye(4) + 0.125, atol=0.06)
+
+
+def test_the_radii_grow_over_a_share_of_the_run():
+    @dataclass(frozen=True, kw_only=True)
+    class Noting(Fast):
+        def loss(self, step, logits):
+            return step.warmup + 0 * logits["mixed"][:, 0]
+
+    model = compiled(dense_net(), Noting(warmup_share=0.5))
+    shares = model.fit(*batch(), epochs=4, verbose=0).history["loss"]
+    np.testing.assert_allclose(shares, [0.25, 0.75, 1, 1])
+
+
+@pytest.mark.parametrize("options", [{"noise": -1}, {"clean_share": 1}, {"misrouting": 2}])
+def test_bad_options_are_named(options):
+    with pytest.raises(gbn.InputError, match=next(iter(options))):
+        FastGBN(**options)
+
+
+def trap_model():
+    """Class 0 leads by 1. With `trap` on, it loses around a first pixel of 0.55.
+
+    One step of 0.1 jumps over that place, and short steps fall into it.
+    """
+    hidden, head = layers.Dense(3, "relu", trainable=False), layers.Dense(2)
+    model = keras.Sequential([keras.Input((1, 2, 1)), layers.Flatten(), hidden, head])
+    hidden.set_weights([np.array([[1, 1, 1], [0, 0, 0]]), np.array([-0.3, -0.56, -0.6])])
+
+    def set_trap(is_on, lead=1.0):
+        slopes = [10, -30, 20] if is_on else [0, 0, 0]
+        head.set_weights([np.array([[0, 0, 0], slopes]).T, np.array([lead + 1.2 * is_on, 0])])
+
+    return model, set_trap
+
+
+@pytest.mark.parametrize("has_validation", [True, False])
+@pytest.mark.parametrize(("traps", "kept_epoch"), [((0, 0, 1, 1), 2), ((0, 1, 0, 0), None)])
+def test_a_collapse_is_told_and_the_last_good_weights_stay(traps, kept_epoch, has_validation):
+    classifier, set_trap = trap_model()
+    weights = []
+
+    def begin(epoch, logs):
+        set_trap(traps[epoch], lead=1 + epoch / 100)
+        weights.append(flat_weights(classifier))
+
+    model = compiled(classifier, "fast", gbn.ThreatModel(linf=0.1), rate=0.0)
+    data = np.full((32, 1, 2, 1), 0.5, "float32"), np.zeros(32, "int32")
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        history = model.fit(
+            *data,
+            epochs=4,
+            validation_data=data if has_validation else None,
+            callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=begin)],
+            verbose=0,
+        ).history
+    told = [str(each.message) for each in said if "collapsed" in str(each.message)]
+    np.testing.assert_array_equal(flat_weights(classifier), weights[(kept_epoch or 4) - 1])
+    assert len(told) == bool(kept_epoch) and all("weights of epoch 2" in each for each in told)
+    assert any(name.startswith("val_") for name in history) == has_validation
+
+
+def test_a_weak_model_and_an_ordinary_gap_are_no_collapse():
+    assert [has_collapsed(*pair) for pair in ((0.2, 0), (0.55, 0.4), (0.9, 0.6), (0.6, 0.05))] == [
+        False, False, False, True,
+    ]  # fmt: skip
+
+
+def test_each_gate_is_scored_and_dead_or_guessing_ones_are_named():
+    domains, random = np.array([0] * 300 + [1] * 100, "int32"), np.random.default_rng(0)
+    knowing = np.eye(2)[domains]
+    tally = GateTally(gates=3, domains=2)
+    gates = [
+        knowing,
+        np.tile([1.0, 0], (400, 1)),
+        np.tile(np.eye(2), (200, 1)) * random.random((400, 1)),
+    ]
+    tally.count(domains, [ops.cast(each, "float32") for each in gates])
+    assert tally.accuracies() == [1, 0.5, 0.5]
+    assert (
+        "dead, with one answer for every image: gate 1; at chance, near 50%: gate 2)"
+        in tally.warning()
+    )
+
+
+def smooth_photos(count):
+    coarse = np.random.default_rng(0).uniform(0.1, 0.9, (count, 2, 2, 3)).astype("float32")
+    return np.array(ops.image.resize(coarse, SHAPE[:2]))
+
+
+def test_fine_detail_is_its_formula():
+    images = np.random.default_rng(0).random((3, 5, 6, 3), "float32") * 0.1
+    detail = np.diff(np.diff(images.astype("float64"), axis=1), axis=2)
+    sizes = np.stack([np.abs(detail.mean(-1)), detail.std(-1)], axis=-1)
+    shares = [(1 / (1 + (height / 255 / sizes) ** 4)).mean((1, 2)) for height in (1, 4, 16, 64)]
+    np.testing.assert_allclose(FineDetail()(images), np.log(np.hstack(shares) + 1e-4), atol=1e-3)
+
+
+@pytest.mark.parametrize(("gates", "learns"), [("noise", True), ("pooled", False)])
+def test_on_photos_the_noise_gate_learns_and_a_pooled_one_is_warned_of(gates, learns, capsys):
+    plain = keras.Sequential([
+        keras.Input(SHAPE), layers.Rescaling(2.0), layers.Conv2D(4, 4, 4),
+        layers.BatchNormalization(), layers.Flatten(), layers.Dense(2),
+    ])  # fmt: skip
+    model = gbn.AdversarialModel(gbn.convert(plain, gates=gates), THREAT, "gbn-fast", seed=0)
+    model.compile(keras.optimizers.Adam(0.01))
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        history = model.fit(smooth_photos(640), np.arange(640) % 2, epochs=4, verbose=2).history
+    (accuracy,) = model.gate_accuracies
+    assert accuracy > 0.85 if learns else accuracy < 0.3
+    assert any("cannot tell the kinds" in str(each.message) for each in said) != learns
+    assert f"(chance is 25%): 0: {accuracy:.0%}." in capsys.readouterr().out
+    assert {"clean_accuracy", "l1_accuracy", "l2_accuracy", "linf_accuracy"} < set(history)

@@ -1,0 +1,107 @@
+"""The recipe of a run that names its data and no recipe."""
+
+import functools
+import math
+from typing import Any
+
+from export.loading import LoadedModel, import_modules
+from training.cluster import Cluster
+from training.data import Data, load_data
+from training.data.split import ImageShape
+from training.model_data import data_for
+from training.recipes import Recipe, overridden, read_recipe
+from training.recipes.schema import BACKBONES, is_drawn
+
+# Grey images with shorter sides than this are taken for digits or glyphs.
+SMALLEST_GREY_PHOTO = 64
+MINUTES = 20.0
+# What a CPU and a GPU can afford. The GPU's values have not been tuned.
+SIDE = {False: 64, True: 128}
+STAGES = {False: 3, True: 4}
+FEW_IMAGES = 1000
+ONE_GRADIENT = ("fast", "gbn-fast")
+
+# Tuned on held-out training images; docs/results.md has the trials.
+PHOTOS: dict[str, Any] = {
+    "method": "gbn-fast",
+    "epochs": 30,
+    "learning_rate": 0.003,
+    "weight_decay": 0.05,
+    "schedule": "one-cycle",
+    "flip": True,
+    "validation_examples": 128,
+    "examples": 300,
+}
+
+
+def chosen_recipe(
+    flags: dict[str, Any], cluster: Cluster, imports: list[str]
+) -> tuple[Recipe, Data | None]:
+    """Also the data as the recipe wants it, unless a starting model has a say in that."""
+    named = overridden(read_recipe("default"), flags | {"weights": None, "stages": None})
+    start = None if is_drawn(named.model) else _starting_model(named.model, cluster, imports)
+    size = named.image_size and (named.image_size[0], named.image_size[1])
+    if start is None:
+        data = load_data(named.data, size or None, choose_size=functools.partial(_size, cluster))
+    else:
+        data = data_for(named.data, size, start)
+    if _is_small_and_grey(data.image_shape):
+        recipe = overridden(read_recipe("default"), flags).model_copy(update={"to_fit": []})
+    else:
+        recipe = overridden(Recipe(**_for_photos(data, flags, start, cluster)), flags)
+    return recipe, data if start is None else None
+
+
+def _starting_model(model: str, cluster: Cluster, imports: list[str]) -> LoadedModel:
+    import_modules(imports)
+    from training.runs.assembly import model_to_fine_tune
+
+    cluster.strategy  # noqa: B018  (several machines must meet before the first variable is made)
+    return model_to_fine_tune(model)
+
+
+def _is_small_and_grey(shape: ImageShape) -> bool:
+    return shape[2] == 1 and max(shape[:2]) < SMALLEST_GREY_PHOTO
+
+
+def _size(cluster: Cluster, stored: ImageShape) -> tuple[int, int]:
+    """A square, which suits upright and wide photos alike. Nothing is enlarged."""
+    if max(stored[:2]) <= SIDE[False]:
+        return stored[:2]
+    side = SIDE[bool(cluster.gpu_details())]
+    if min(stored[:2]) < side // 2:  # A strip, of which a square would keep little.
+        scale = min(1, side / math.sqrt(stored[0] * stored[1]))
+        return max(1, round(stored[0] * scale)), max(1, round(stored[1] * scale))
+    return (min(side, *stored[:2]),) * 2
+
+
+def _for_photos(
+    data: Data, flags: dict[str, Any], start: LoadedModel | None, cluster: Cluster
+) -> dict[str, Any]:
+    from gbn_keras import ThreatModel
+    from gbn_keras.layers.inspection import gated_layers
+
+    height, width, channels = data.image_shape
+    keys = PHOTOS | ThreatModel.for_images(data.image_shape).radii
+    keys |= {
+        "image_size": [height, width],
+        "crop": min(height, width) // 8,
+        "batch_size": 32 if len(data.train) < FEW_IMAGES else 64,
+        "to_fit": ["validate_every"],
+    }
+    if flags.get("minutes") or not flags.get("epochs"):
+        keys["minutes"] = MINUTES
+    if not flags.get("model"):
+        keys |= {
+            "model": BACKBONES[0],
+            "stages": STAGES[bool(cluster.gpu_details())],
+            "weights": "auto" if channels in (1, 3) else "none",
+        }
+    has_gates = start is not None and bool(gated_layers(start.function))
+    method = flags.get("method") or ("gbn-fast" if has_gates else keys["method"])
+    keys["method"] = method
+    if not has_gates and min(height, width) > 1:
+        keys |= {"gates": "noise"} | ({"gated_layers": [0]} if method == "gbn-fast" else {})
+    if method not in ONE_GRADIENT:
+        keys["warmup_epochs"] = 1.0
+    return keys

@@ -1,0 +1,39 @@
+"""What a run says before its long part."""
+
+from gbn_keras.methods import Method
+from training.recipes import Recipe
+from training.recipes.schema import BACKBONES
+from training.runs.budget import Forecast
+
+
+def describe_model(recipe: Recipe, weights: int, method: Method) -> str:
+    name = recipe.model
+    if name in BACKBONES:
+        source = {None: "ImageNet", "imagenet": "ImageNet", "none": "nothing"}
+        name += f", {recipe.stages or 4} stages, from {source.get(recipe.weights, recipe.weights)}"
+    radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in recipe.training_radii.items())
+    augmentations = [f"crops of up to {recipe.crop} pixels"] * bool(recipe.crop)
+    augmentations += ["mirroring"] * recipe.flip
+    lines = [
+        f"Training {name} ({weights:,} weights) with {recipe.method} against {radii}; recipe "
+        f"version {recipe.version}.",
+        f"{recipe.epochs} epoch(s) in batches of {recipe.batch_size}; {recipe.optimizer} at "
+        f"{recipe.learning_rate:g}, {recipe.schedule}; augmentation: "
+        f"{', '.join(augmentations) or 'none'}.",
+    ]
+    return "\n".join([*lines, method.caveat] if method.caveat else lines)
+
+
+def describe_forecast(recipe: Recipe, forecast: Forecast) -> str:
+    minutes = forecast.seconds(recipe) / 60
+    text = f"Estimated time for the whole run: {minutes:.1f} minutes"
+    if recipe.suite != "none":
+        about = "about " if "examples" in (recipe.to_fit or ()) else ""
+        text += f", with `{recipe.suite}` on {about}{forecast.examples(recipe)} test images"
+    text += ". Flags override these choices, and config.toml records them."
+    if recipe.minutes and minutes > recipe.minutes:
+        text += (
+            f"\nWarning: the run cannot be cut to {recipe.minutes:g} minute(s). Give more "
+            "--minutes, a smaller model or --suite none, or leave the counts to it."
+        )
+    return text

@@ -1,0 +1,117 @@
+"""Fits a run's length to its minutes."""
+
+import math
+from dataclasses import dataclass
+
+from training.recipes import Recipe
+from training.runs.pace import AttackPace, TrainingPace
+
+# Of the minutes: what is kept against a wrong estimate, and the most that is kept for attacks.
+MARGIN, ATTACK_SHARE = 0.07, 0.35
+VALIDATION_SHARE = 0.1  # of the training time
+# Schedules and the collapse guard need a few epochs; of more images than that, a sample serves.
+FEWEST_EPOCHS = 3
+FEWEST_EXAMPLES = 8
+LIKELY_SURVIVAL = 0.55
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A run's costs, from its paces and its numbers of images."""
+
+    training: TrainingPace
+    attacks: AttackPace
+    elapsed: float
+    train_images: int
+    validation_images: int
+    test_images: int
+    classes: int
+
+    def fitted(self, recipe: Recipe) -> Recipe:
+        """Settles the keys in `to_fit`, except `examples`, which waits for the trained model."""
+        open_keys = set(recipe.to_fit or ())
+
+        def candidate(epochs: int, images: int | None) -> Recipe:
+            changes = {"epochs": epochs, "train_examples": images}
+            if "validate_every" in open_keys:
+                epoch = (images or self.train_images) * self.training.learn
+                every = math.ceil(self._validation_seconds / (VALIDATION_SHARE * epoch))
+                changes["validate_every"] = max(min(every, epochs // 2), 1)
+            to_fit = [key for key in open_keys if key == "examples"]
+            return recipe.model_copy(update={**changes, "to_fit": to_fit})
+
+        best = candidate(recipe.epochs, recipe.train_examples)
+        if not recipe.minutes:
+            return best
+        attacking = self._examples(recipe, math.inf) * self._attack_seconds
+        if "examples" in open_keys:
+            attacking = min(attacking, ATTACK_SHARE * max(self._usable(recipe), 0))
+        allowed = self._usable(recipe) - attacking
+        fewest = FEWEST_EPOCHS if "train_examples" in open_keys else 1
+        while "epochs" in open_keys and best.epochs > fewest and self._training(best) > allowed:
+            best = candidate(best.epochs - 1, best.train_examples)
+        images, least = self.train_images, max(recipe.batch_size, self.classes)
+        while "train_examples" in open_keys and images > least and self._training(best) > allowed:
+            images = max(int(0.97 * images), least)
+            best = candidate(best.epochs, images)
+        return best
+
+    def examples(self, recipe: Recipe) -> int:
+        """How many test images are likely to be attacked."""
+        return self._examples(recipe, self._usable(recipe) - self._training(recipe))
+
+    def seconds(self, recipe: Recipe) -> float:
+        """Of the whole run."""
+        return self._fixed + self._training(recipe) + self.examples(recipe) * self._attack_seconds
+
+    def _examples(self, recipe: Recipe, seconds: float) -> int:
+        return min(examples_within(recipe, seconds, self._attack_seconds), self.test_images)
+
+    def _training(self, recipe: Recipe) -> float:
+        pace = self.training
+        images = min(recipe.train_examples or self.train_images, self.train_images)
+        validations = math.ceil(recipe.epochs / (recipe.validate_every or 1))
+        return (
+            images * (pace.first_read + recipe.epochs * pace.learn)
+            + recipe.epochs * pace.checkpoint
+            + validations * self._validation_seconds
+        )
+
+    def _usable(self, recipe: Recipe) -> float:
+        return usable_seconds(recipe) - self._fixed
+
+    @property
+    def _fixed(self) -> float:
+        return self.elapsed + self.training.setup + self.attacks.setup
+
+    @property
+    def _validation_seconds(self) -> float:
+        return self.validation_images * self.training.validate
+
+    @property
+    def _attack_seconds(self) -> float:
+        return self.attacks.per_image(dict.fromkeys(self.attacks.by_norm, LIKELY_SURVIVAL))
+
+
+def usable_seconds(recipe: Recipe) -> float:
+    return 60 * (recipe.minutes or math.inf) * (1 - MARGIN)
+
+
+def examples_within(recipe: Recipe, seconds: float, seconds_per_image: float) -> int:
+    """The test images to attack: the recipe's, or as many of them as fit."""
+    if "examples" not in (recipe.to_fit or ()) or seconds >= recipe.examples * seconds_per_image:
+        return recipe.examples
+    fitting = int(seconds / seconds_per_image) if seconds > 0 else 0
+    return min(recipe.examples, max(fitting, FEWEST_EXAMPLES))
+
+
+def examples_left(
+    recipe: Recipe, pace: AttackPace, elapsed: float, history: list[dict[str, float]]
+) -> int:
+    """The test images to attack after training, when validation shows how many will survive."""
+    last = history[-1]
+    survival = {
+        norm: last.get(f"val_{norm}_accuracy", last["val_clean_accuracy"]) for norm in pace.by_norm
+    }
+    seconds = usable_seconds(recipe) - elapsed - pace.setup
+    return examples_within(recipe, seconds, pace.per_image(survival))
