@@ -58,5 +58,5 @@ $(STAMP)-%: $(STAMP)
 # The library alone, on JAX and without TensorFlow.
 .venv-jax/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-jax
-	.venv-jax/bin/python -m pip install --quiet jax "keras>=3.16,<4" scipy tqdm pytest
+	.venv-jax/bin/python -m pip install --quiet jax "keras>=3.16,<4" safetensors scipy tqdm pytest
 	touch $@

@@ -42,7 +42,7 @@ def signal(source: str, size: int, linf: float) -> dict[str, float]:
     model.compile()
     stem = keras.Model(classifier.input, classifier.get_layer("conv1").output)
 
-    def inputs(x: np.ndarray, y: np.ndarray, number: np.int32) -> tuple[np.ndarray, ...]:
+    def inputs(x: np.ndarray, y: np.ndarray, number: np.int32) -> tuple[backend.Tensor, ...]:
         (examples,) = model.method.examples(make_step(model, (x, y), number)).values()
         images = examples.images
         return examples.domain, ChannelStatistics()(stem(images)), FineDetail()(images)

@@ -19,7 +19,7 @@ from benchmarks.ncat import NuclearFast
 from training.data import hold_out, load_data, stratified_sample
 from training.data.batches import batches
 
-METHODS = {**gbn.methods.METHODS, "ncat": NuclearFast}
+METHODS: dict[str, Any] = {**gbn.methods.METHODS, "ncat": NuclearFast}
 DEFAULTS: dict[str, Any] = {
     "size": 64,
     "stages": 3,

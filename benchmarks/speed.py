@@ -12,7 +12,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-PARTS = ("training", "pgd", "standard", "onnx", "scaling")
+PARTS = ("training", "fast", "pgd", "standard", "onnx", "scaling", "photos")
 PACKAGES = (
     "tensorflow",
     "keras",
@@ -67,6 +67,10 @@ def _rows(part: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
         return [
             speed_training.training_row(name, device, rounds) for name in speed_training.RECIPES
         ]
+    if part == "fast":
+        return speed_training.fast_rows(device, 3 * rounds)
+    if part == "photos":
+        return speed_scaling.photo_rows(arguments.photos) if arguments.photos else []
     if part == "onnx":
         return speed_onnx.onnx_rows(os.cpu_count() or 1, 3 * rounds)
     if part == "scaling":
@@ -114,6 +118,7 @@ def main() -> None:
         "--reference", type=Path, help="the reference models; else stand-ins are trained"
     )
     parser.add_argument("--cifar10", metavar="NPZ", help="CIFAR-10 in its original order")
+    parser.add_argument("--photos", type=Path, help="a folder of class folders, for its memory")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--only", nargs="+", choices=PARTS, default=PARTS, help="other parts are kept"
@@ -148,7 +153,9 @@ def main() -> None:
     earlier = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     results = {
         "machine": machine,
-        "versions": {name: metadata.version(name) for name in PACKAGES},
+        "versions": {
+            each.name: each.version for each in metadata.distributions() if each.name in PACKAGES
+        },
         "parts": earlier["parts"] if earlier.get("machine") == machine else {},
     }
     arguments.out.parent.mkdir(parents=True, exist_ok=True)

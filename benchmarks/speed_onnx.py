@@ -1,6 +1,8 @@
-"""ResNet-20 with pooled gates against the same net with plain BN, in ONNX Runtime."""
+"""Gated networks against the same ones with plain BN, in ONNX Runtime."""
 
+import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,16 @@ import export
 import gbn_keras as gbn
 from benchmarks.timing import Work, race
 
-SHAPE = (32, 32, 3)
+_RESNET20 = functools.partial(gbn.models.resnet20, (32, 32, 3), 10)
+_PHOTO_MODEL = functools.partial(
+    gbn.models.backbone, "resnet18", (64, 64, 3), 5, weights=None, stages=3
+)
+# Each takes the normalization. Then the batch sizes to time.
+MODELS: dict[str, tuple[Callable[..., Any], tuple[int, ...]]] = {
+    "ResNet-20, pooled gates": (_RESNET20, (64, 1)),
+    "ResNet-20, noise gate": (functools.partial(_RESNET20, gates="noise"), (64,)),
+    "the photo model": (_PHOTO_MODEL, (64, 1)),
+}
 
 
 def onnx_rows(threads: int, rounds: int) -> list[dict[str, Any]]:
@@ -19,24 +30,27 @@ def onnx_rows(threads: int, rounds: int) -> list[dict[str, Any]]:
     options.intra_op_num_threads = threads
     # A session that spins while it waits would steal time from the other.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    sessions = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for kind in ("gbn", "bn"):
-            path = export.to_onnx(
-                gbn.models.resnet20(SHAPE, 10, kind), Path(folder, f"{kind}.onnx")
+
+    def opened(classifier: Any) -> onnxruntime.InferenceSession:
+        with tempfile.TemporaryDirectory() as folder:
+            path = export.to_onnx(classifier, Path(folder, "model.onnx"))
+            return onnxruntime.InferenceSession(path, options)
+
+    def calls(session: onnxruntime.InferenceSession, batch: int) -> Work:
+        shape = session.get_inputs()[0].shape[1:]
+        feed = {"images": np.random.default_rng(0).random((batch, *shape), "float32")}
+        return lambda: [session.run(None, feed) for _ in range(320 // batch)]
+
+    rows = []
+    for name, (build, batches) in MODELS.items():
+        gated, plain = opened(build("gbn")), opened(build("bn"))
+        rows += [
+            race(
+                f"ONNX Runtime, {name}, 320 images in batches of {batch}",
+                {"gbn": calls(gated, batch)},
+                {"bn": calls(plain, batch)},
+                rounds,
             )
-            sessions[kind] = onnxruntime.InferenceSession(path, options)
-
-    def calls(kind: str, batch: int) -> dict[str, Work]:
-        feed = {"images": np.random.default_rng(0).random((batch, *SHAPE), "float32")}
-        return {kind: lambda: [sessions[kind].run(None, feed) for _ in range(640 // batch)]}
-
-    return [
-        race(
-            f"ONNX Runtime, ResNet-20, 640 images in batches of {batch}",
-            calls("gbn", batch),
-            calls("bn", batch),
-            rounds,
-        )
-        for batch in (64, 1)
-    ]
+            for batch in batches
+        ]
+    return rows

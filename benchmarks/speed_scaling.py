@@ -1,5 +1,6 @@
 """Time and peak memory of whole commands, at 1 and 10 times the images."""
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -64,4 +65,20 @@ def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
             flags = ("--data", cifar10, "--train-examples", 640, "--out", folder / "cifar10")
             work = "Training ResNet-20, 10 steps with all of CIFAR-10 loaded"
             rows.append(_measured(work, *train, "--model", "resnet20", *flags))
+    return rows
+
+
+def photo_rows(photos: Path) -> list[dict[str, Any]]:
+    """One epoch with the automatic choices, on the photos and on ten links to each."""
+    rows, files = [], [path for path in photos.glob("*/*") if path.is_file()]
+    with tempfile.TemporaryDirectory() as name:
+        for copies in (1, 10):
+            folder = Path(name, str(copies))
+            for copy, path in itertools.product(range(copies), files):
+                link = folder / "photos" / path.parent.name / f"{copy}-{path.name}"
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path.resolve())
+            flags = ("--data", folder / "photos", "--epochs", 1, "--suite", "none")
+            work = f"One epoch on {copies * len(files):,} photos"
+            rows.append(_measured(work, "training.run", *flags, "--out", folder / "run"))
     return rows

@@ -1,4 +1,4 @@
-"""One GBN training step at batch 64, with the paper's gates and attacks, against PyTorch."""
+"""Training steps at batch 64 against PyTorch: the paper's, and the one-gradient ones."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 import gbn_keras as gbn
-from benchmarks import torch_gbn
+from benchmarks import torch_fast, torch_gbn
 from benchmarks.timing import Work, race, seconds
 from training.cluster import Cluster
 from training.recipes import read_recipe
@@ -70,3 +70,41 @@ def training_row(name: str, device: str, rounds: int) -> dict[str, Any]:
         row = race(f"GBN training step, {name}", ours, peers, rounds)
     rate = operations_in_a_step(classifier, sum(recipe.steps.values())) / row["seconds"][precision]
     return row | {"matrix_product_share": rate / matrix_product_rate(precision, device)}
+
+
+def fast_rows(device: str, rounds: int) -> list[dict[str, Any]]:
+    """ResNet-18 at 64x64: against PyTorch, and against the project's other methods."""
+    random, shape = np.random.default_rng(0), (64, 64, 3)
+    images, labels = random.random((BATCH, *shape), "float32"), np.arange(BATCH) % 5
+    threat = gbn.ThreatModel.for_images(shape)
+
+    def ours(name: str, stages: int) -> dict[str, Work]:
+        normalization = gbn.methods.METHODS[name].normalization
+        classifier = gbn.models.backbone(
+            "resnet18", shape, 5, normalization, gated_layers=None, weights=None, stages=stages
+        )
+        precision = fastest_precision(classifier, Cluster().gpu_details())
+        model = gbn.AdversarialModel(classifier, threat, name)
+        model.compile(keras.optimizers.Adam(weight_decay=0.05))
+
+        def step() -> None:
+            with training_in(classifier, precision):
+                model.train_on_batch(images, labels)
+
+        return {f"{name}, {precision}": step}
+
+    def peers(stages: int) -> dict[str, Work]:
+        return {
+            f"torch {'bfloat16' if half else 'float32'}": torch_fast.stepper(
+                images, labels, threat.radii, stages, half, device
+            )
+            for half in {False, device != "cpu" or cpu_has_bfloat16_units()}
+        }
+
+    gated = ours("gbn-fast", 4)
+    return [
+        race("`fast` step, ResNet-18", ours("fast", 4), peers(4), rounds),
+        race("`fast` step, its first 3 stages", ours("fast", 3), peers(3), rounds),
+        race("`gbn-fast` step with every layer gated", gated, ours("vanilla", 4), rounds),
+        race("The same", gated, ours("gbn-hardened", 4), max(rounds // 4, 1)),
+    ]

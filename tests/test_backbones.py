@@ -51,7 +51,9 @@ def numpy_logits(path, images, stages=4):
 )
 def test_a_file_gives_the_logits_of_the_network_that_it_describes(tmp_path, normalization, shape):
     path = write_resnet_file(tmp_path / "w.safetensors", stages=2, classes=7)
-    model = gbn.models.backbone("resnet18", shape, 7, normalization, weights=path, stages=2)
+    model = gbn.models.backbone(
+        "resnet18", shape, 7, normalization, gated_layers=None, weights=path, stages=2
+    )
     images, _ = batch(3, shape)
     expected = numpy_logits(path, images, stages=2)
     np.testing.assert_allclose(model(images), expected, atol=1e-4 * np.abs(expected).max())

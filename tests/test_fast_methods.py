@@ -15,6 +15,7 @@ from gbn_keras.fitting.steps import make_step
 from gbn_keras.layers.gates import FineDetail
 from gbn_keras.methods import Fast, FastGBN
 from tests.helpers import ORDERS, batch, compiled, dense_net, flat_weights, gated_net, lengths
+from training.runs.precision import training_in
 
 SHAPE = (16, 16, 3)
 THREAT = gbn.ThreatModel.for_images(SHAPE, 8 / 255)
@@ -192,3 +193,17 @@ def test_on_photos_the_noise_gate_learns_and_a_pooled_one_is_warned_of(gates, le
     assert any("cannot tell the kinds" in str(each.message) for each in said) != learns
     assert f"(chance is 25%): 0: {accuracy:.0%}." in capsys.readouterr().out
     assert {"clean_accuracy", "l1_accuracy", "l2_accuracy", "linf_accuracy"} < set(history)
+
+
+def test_the_noise_gate_reads_exact_pixels_under_mixed_precision():
+    classifier = gbn.models.backbone("resnet18", SHAPE, 2, weights=None, stages=1)
+
+    def gate_logits():
+        with gbn.routing() as seen:
+            classifier(smooth_photos(4))
+        return seen.gate_logits[0]
+
+    exact = gate_logits()
+    with training_in(classifier, "mixed_bfloat16"):
+        assert classifier.get_layer("conv1").compute_dtype == "bfloat16"
+        np.testing.assert_array_equal(gate_logits(), exact)

@@ -19,13 +19,14 @@ MINUTES = 20.0
 SIDE = {False: 64, True: 128}
 STAGES = {False: 3, True: 4}
 FEW_IMAGES = 1000
+# If time allows: enough epochs for this many steps, within these bounds.
+STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 1000, 20, 100
 ONE_GRADIENT = ("fast", "gbn-fast")
 
 # Tuned on held-out training images; docs/results.md has the trials.
 PHOTOS: dict[str, Any] = {
     "method": "gbn-fast",
-    "epochs": 30,
-    "learning_rate": 0.003,
+    "learning_rate": 0.008,
     "weight_decay": 0.05,
     "schedule": "one-cycle",
     "flip": True,
@@ -83,10 +84,13 @@ def _for_photos(
 
     height, width, channels = data.image_shape
     keys = PHOTOS | ThreatModel.for_images(data.image_shape).radii
+    batch_size = flags.get("batch_size") or (32 if len(data.train) < FEW_IMAGES else 64)
+    epochs = STEPS // math.ceil(len(data.train) / batch_size)
     keys |= {
+        "epochs": min(max(epochs, FEWEST_EPOCHS), MOST_EPOCHS),
         "image_size": [height, width],
         "crop": min(height, width) // 8,
-        "batch_size": 32 if len(data.train) < FEW_IMAGES else 64,
+        "batch_size": batch_size,
         "to_fit": ["validate_every"],
     }
     if flags.get("minutes") or not flags.get("epochs"):

@@ -12,7 +12,7 @@ from keras import ops
 from gbn_keras.backend import Tensor
 from gbn_keras.errors import InputError
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
-from gbn_keras.layers.inspection import all_layers, computing_in
+from gbn_keras.layers.inspection import computing_in, trunk_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 
 _KINDS = (keras.layers.BatchNormalization, GatedBatchNormalization, ModeNormalization)
@@ -22,10 +22,10 @@ Watcher = Callable[[keras.Layer, np.ndarray, Callable[[], Tensor]], Tensor]
 
 
 def normalization_layers(classifier: keras.Model) -> list[keras.Layer]:
-    """The channels-last ones, in the order of `summary(expand_nested=True)`."""
+    """The channels-last ones, in the order of `summary(expand_nested=True)`, outside the gates."""
     return [
         layer
-        for layer in all_layers(classifier)
+        for layer in trunk_layers(classifier)
         if isinstance(layer, _KINDS)
         and layer.built
         and getattr(layer, "axis", -1) in (-1, layer.input_spec and layer.input_spec.ndim - 1)

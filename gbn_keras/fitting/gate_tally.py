@@ -46,7 +46,7 @@ class GateTally(Memory):
 
     @property
     def chance(self) -> float:
-        return 1 / max(np.count_nonzero(self.seen.numpy()), 1)
+        return 1 / max(int(np.count_nonzero(self.seen.numpy())), 1)
 
     def summary(self) -> str:
         figures = ", ".join(f"{gate}: {share:.0%}" for gate, share in enumerate(self.accuracies()))

@@ -19,7 +19,7 @@ from gbn_keras.backend import Tensor
 from gbn_keras.layers import tiling, winograd
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.gates import ChannelStatistics, SharedGate
-from gbn_keras.layers.inspection import all_layers
+from gbn_keras.layers.inspection import all_layers, trunk_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import current_routing
 
@@ -66,11 +66,7 @@ def _is_narrow(layer: keras.Layer) -> bool:
 
 def pays_to_fuse(model: keras.Layer, uses_gates: bool) -> bool:
     """Whether the model's convolutions are all so narrow that XLA wins on a CPU."""
-    inside = all_layers(model)
-    if not uses_gates:
-        gates = [layer.gate for layer in inside if getattr(layer, "gate", None) is not None]
-        skipped = {id(layer) for gate in gates for layer in all_layers(gate)}
-        inside = [layer for layer in inside if id(layer) not in skipped]
+    inside = all_layers(model) if uses_gates else trunk_layers(model)
     convolutions = [layer for layer in inside if isinstance(layer, layers.Conv2D)]
     return (
         backend.uses_cpu_kernels()

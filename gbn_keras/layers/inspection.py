@@ -27,6 +27,16 @@ def all_layers(root: keras.Layer) -> list[keras.Layer]:
     return list(found.values())
 
 
+def trunk_layers(root: keras.Layer) -> list[keras.Layer]:
+    """`all_layers`, without those inside gates."""
+    inside = all_layers(root)
+    gates = [
+        layer.gate for layer in inside if isinstance(getattr(layer, "gate", None), keras.Layer)
+    ]
+    skipped = {id(layer) for gate in gates for layer in all_layers(gate)}
+    return [layer for layer in inside if id(layer) not in skipped]
+
+
 def gated_layers(model: keras.Layer) -> list[GatedBatchNormalization]:
     return [layer for layer in all_layers(model) if isinstance(layer, GatedBatchNormalization)]
 

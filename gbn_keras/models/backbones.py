@@ -38,7 +38,7 @@ def backbone(
     normalization: str = "gbn",
     num_domains: int = 4,
     gates: str = "noise",
-    gated_layers: Iterable[int] | None = None,
+    gated_layers: Iterable[int] | None = (0,),
     *,
     weights: str | os.PathLike[str] | None = "imagenet",
     stages: int = STAGES,
@@ -52,6 +52,7 @@ def backbone(
     Args:
         name: `"resnet18"` or `"resnet50"`.
         input_shape: Of any size. Stored weights need 3 channels, or 1, which is repeated.
+        gated_layers: By default the first alone, which is the more robust on photos. None is all.
         weights: `"imagenet"` (timm's `a1_in1k`, downloaded once from the Hugging Face hub), a
             `.safetensors` file with timm's or torchvision's names, or None.
         stages: How many of the 4 stages to keep. Three have a quarter of ResNet-18's weights.
@@ -135,13 +136,14 @@ def _block(plan: Blueprint, inputs: Tensor, name: str, width: int, stride: int) 
 
 def _load(model: keras.Model, path: Path) -> None:
     stored = read_weights(path)
+    shapes = {key: array.shape for key, array in stored.items()}
     *trunk, head = model.layers
     targets = {
         f"{layer.name.replace('_', '.')}.{_STORED_AS[weight.name]}": weight
         for layer in trunk
         for weight in layer.weights
     }
-    if np.shape(stored.get("fc.weight")) == tuple(head.kernel.shape):
+    if shapes.get("fc.weight") == tuple(head.kernel.shape):
         targets |= {"fc.weight": head.kernel, "fc.bias": head.bias}
     # A deeper network's file has all of a shallower one's names.
     last = [key for key in targets if key.startswith("layer")][-1][: len("layer1")]
@@ -150,7 +152,7 @@ def _load(model: keras.Model, path: Path) -> None:
         for key in stored
         if "layer1" <= key[: len(last)] <= last and key.endswith(".weight") and key not in targets
     ]
-    unfit = [key for key, to in targets.items() if np.shape(stored.get(key)) != tuple(to.shape)]
+    unfit = [key for key, to in targets.items() if shapes.get(key) != tuple(to.shape)]
     if unfit or spare:
         raise InputError(
             f"{path} does not hold the weights of {model.name}: {(unfit or spare)[0]} does not "

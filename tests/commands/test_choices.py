@@ -158,7 +158,8 @@ def test_bad_images_and_flags_are_one_line_and_leave_nothing(small_flags, tmp_pa
         assert message in refused(run.main, capsys, *small_flags, *flags)
     (tmp_path / "images" / "0" / "0.png").write_bytes(b"not an image")
     assert "0.png is damaged" in refused(run.main, capsys, *small_flags)
-    save_image(tmp_path / "one" / "a" / "0.png", noise(8, 8, 3))
+    for name in "ab":
+        save_image(tmp_path / "one" / name / "0.png", noise(8, 8, 3))
     assert "too few" in refused(run.main, capsys, *small_flags, "--data", tmp_path / "one")
     assert not (tmp_path / "run").exists()
 

@@ -12,6 +12,7 @@ from training.formats import write_text
 from training.recipes import Recipe, left_to_the_clock, overridden, read_recipe, to_toml
 
 CONFIG = "config.toml"
+_BESIDE_TRAINING = ("seed", "suite", "examples")
 # The report comes first: it is what marks a run as finished.
 RESULTS = (
     "report.json", "report.html", "model.keras", "model.onnx", "saved_model", "evaluation",
@@ -52,7 +53,9 @@ def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe 
     """The recipe to run, or None if the folder already holds its results."""
     if not name and has_run(folder):
         return remaining(folder, overridden(read_recipe(folder / CONFIG), flags))
-    wanted = overridden(read_recipe(name or "default"), flags)
+    # The first run's short attacks are tuned for its own method, model and radii alone.
+    is_bare = all(value is None or key in _BESIDE_TRAINING for key, value in flags.items())
+    wanted = overridden(read_recipe(name or ("first-run" if is_bare else "default")), flags)
     # A finished plan, as in a run's config.toml, is repeated and not made again.
     if wanted.to_fit is None or flags.get("minutes"):
         wanted = left_to_the_clock(wanted, flags)
@@ -69,6 +72,9 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     settled += [key for key in wanted.to_fit or () if key not in (stored.to_fit or ())]
     settled += ["to_fit"] if settled and wanted.to_fit else []
     wanted = wanted.model_copy(update={key: getattr(stored, key) for key in settled})
+    if wanted.epochs > stored.epochs and wanted.to_fit:
+        # The minutes were for the shorter run, and would leave nothing for the attacks.
+        wanted = wanted.model_copy(update={"to_fit": []})
     changes = [
         f"{key} ({before} to {getattr(wanted, key)})"
         for key, before in stored

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from gbn_keras.layers.gates import SharedGate
 from gbn_keras.layers.inspection import all_layers, computing_in
 
 
@@ -39,6 +40,13 @@ def fastest_precision(classifier: keras.Model, gpus: list[dict[str, Any]]) -> st
 
 @contextlib.contextmanager
 def training_in(classifier: keras.Model, precision: str) -> Iterator[None]:
-    """The last layer stays in float32, since attacks need exact logits."""
-    with computing_in(classifier, precision), computing_in(classifier.layers[-1], "float32"):
+    """Attacks need exact logits and a noise gate exact pixels, so those stay in float32."""
+    noise_gates = [
+        layer
+        for layer in all_layers(classifier)
+        if isinstance(layer, SharedGate) and layer.kind == "noise"
+    ]
+    with computing_in(classifier, precision), contextlib.ExitStack() as stack:
+        for layer in (classifier.layers[-1], *noise_gates):
+            stack.enter_context(computing_in(layer, "float32"))
         yield
