@@ -40,6 +40,10 @@ def check_data(names):
     np.testing.assert_allclose(names["classifier"](images), names["own"](images), atol=1e-5)
 
 
+def check_photos(names):
+    assert len(names["model"].gate_accuracies) == 1
+
+
 def check_deploying(names):
     assert names["metadata"]["class_names"][7] == "7"
     np.testing.assert_allclose(names["logits"], names["classifier"](names["images"]), atol=1e-4)
