@@ -141,10 +141,19 @@ def test_a_collapse_is_told_and_the_last_good_weights_stay(traps, kept_epoch, ha
     assert any(name.startswith("val_") for name in history) == has_validation
 
 
-def test_a_weak_model_and_an_ordinary_gap_are_no_collapse():
-    assert [has_collapsed(*pair) for pair in ((0.2, 0), (0.55, 0.4), (0.9, 0.6), (0.6, 0.05))] == [
-        False, False, False, True,
-    ]  # fmt: skip
+@pytest.mark.parametrize(
+    ("one_step", "iterative", "before", "images", "expected"),
+    [
+        (0.6, 0.05, 0, 100, True),
+        (0.22, 0, 0.12, 100, True),
+        (0.22, 0, 0, 100, False),  # weak so far
+        (0.55, 0.4, 0.45, 100, False),
+        (0.9, 0.6, 0.5, 100, False),
+        (0.5, 0, 0.5, 6, False),  # three images
+    ],
+)
+def test_what_counts_as_a_collapse(one_step, iterative, before, images, expected):
+    assert has_collapsed(one_step, iterative, before, images) == expected
 
 
 def test_each_gate_is_scored_and_dead_or_guessing_ones_are_named():

@@ -9,7 +9,7 @@ import pytest
 
 from export.loading import load_model
 from tests.commands.tools import history, refused, weights
-from tests.helpers import ROOT
+from tests.helpers import ROOT, batch
 from training import compare, run
 from training.recipes import read_recipe
 
@@ -50,3 +50,11 @@ def test_a_newer_checkpoint_is_refused_by_name(unfinished, capsys):
     (path,) = unfinished.glob("checkpoints/*")
     np.savez(path, header=np.array(json.dumps({"format": 2})))
     assert f"{path} has format 2" in refused(run.main, capsys, "--out", unfinished, "--resume")
+
+
+def test_a_saved_adversarial_model_opens_and_trains_on():
+    model = keras.saving.load_model(STORED / "adversarial.keras")
+    images, labels = batch()
+    np.testing.assert_allclose(model(images), np.load(STORED / "adversarial.npy"), atol=1e-5)
+    model.fit(images, labels, verbose=0)
+    assert (int(model.optimizer.iterations), len(model.gate_accuracies)) == (2, 1)

@@ -1,6 +1,5 @@
 """The recipe of a run that names its data and no recipe."""
 
-import functools
 import math
 from typing import Any
 
@@ -33,31 +32,40 @@ PHOTOS: dict[str, Any] = {
     "validation_examples": 128,
     "examples": 300,
 }
+# Adam's rate and decay would not suit it. These are the usual ones, and have not been tuned.
+WITH_SGD = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.0005}
 
 
 def chosen_recipe(
     flags: dict[str, Any], cluster: Cluster, imports: list[str]
 ) -> tuple[Recipe, Data | None]:
     """Also the data as the recipe wants it, unless a starting model has a say in that."""
+    if cluster.size > 1:
+        cluster.strategy  # noqa: B018  (machines must meet before TensorFlow does any work)
     named = overridden(read_recipe("default"), flags | {"weights": None, "stages": None})
-    start = None if is_drawn(named.model) else _starting_model(named.model, cluster, imports)
-    size = named.image_size and (named.image_size[0], named.image_size[1])
+    start = None if is_drawn(named.model) else _starting_model(named.model, imports)
+    size = (named.image_size[0], named.image_size[1]) if named.image_size else None
+    stored: list[ImageShape] = []
+
+    def choose_size(shape: ImageShape) -> tuple[int, int]:
+        stored.append(shape)
+        return _size(shape, cluster)
+
     if start is None:
-        data = load_data(named.data, size or None, choose_size=functools.partial(_size, cluster))
+        data = load_data(named.data, size, choose_size=choose_size)
     else:
         data = data_for(named.data, size, start)
-    if _is_small_and_grey(data.image_shape):
+    if _is_small_and_grey(stored[0] if stored else data.image_shape):
         recipe = overridden(read_recipe("default"), flags).model_copy(update={"to_fit": []})
     else:
         recipe = overridden(Recipe(**_for_photos(data, flags, start, cluster)), flags)
     return recipe, data if start is None else None
 
 
-def _starting_model(model: str, cluster: Cluster, imports: list[str]) -> LoadedModel:
+def _starting_model(model: str, imports: list[str]) -> LoadedModel:
     import_modules(imports)
     from training.runs.assembly import model_to_fine_tune
 
-    cluster.strategy  # noqa: B018  (several machines must meet before the first variable is made)
     return model_to_fine_tune(model)
 
 
@@ -65,7 +73,7 @@ def _is_small_and_grey(shape: ImageShape) -> bool:
     return shape[2] == 1 and max(shape[:2]) < SMALLEST_GREY_PHOTO
 
 
-def _size(cluster: Cluster, stored: ImageShape) -> tuple[int, int]:
+def _size(stored: ImageShape, cluster: Cluster) -> tuple[int, int]:
     """A square, which suits upright and wide photos alike. Nothing is enlarged."""
     if max(stored[:2]) <= SIDE[False]:
         return stored[:2]
@@ -76,6 +84,11 @@ def _size(cluster: Cluster, stored: ImageShape) -> tuple[int, int]:
     return (min(side, *stored[:2]),) * 2
 
 
+def _has_nested_models(start: LoadedModel) -> bool:
+    """A noise gate cannot pass from the images to the layers inside one."""
+    return any(hasattr(layer, "layers") for layer in start.function.layers)
+
+
 def _for_photos(
     data: Data, flags: dict[str, Any], start: LoadedModel | None, cluster: Cluster
 ) -> dict[str, Any]:
@@ -84,6 +97,7 @@ def _for_photos(
 
     height, width, channels = data.image_shape
     keys = PHOTOS | ThreatModel.for_images(data.image_shape).radii
+    keys |= WITH_SGD if flags.get("optimizer") == "sgd" else {}
     batch_size = flags.get("batch_size") or (32 if len(data.train) < FEW_IMAGES else 64)
     epochs = STEPS // math.ceil(len(data.train) / batch_size)
     keys |= {
@@ -104,7 +118,7 @@ def _for_photos(
     has_gates = start is not None and bool(gated_layers(start.function))
     method = flags.get("method") or ("gbn-fast" if has_gates else keys["method"])
     keys["method"] = method
-    if not has_gates and min(height, width) > 1:
+    if not has_gates and min(height, width) > 1 and not (start and _has_nested_models(start)):
         keys |= {"gates": "noise"} | ({"gated_layers": [0]} if method == "gbn-fast" else {})
     if method not in ONE_GRADIENT:
         keys["warmup_epochs"] = 1.0

@@ -75,6 +75,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--batch-size", type=int, metavar="N", help="images in a training step")
     parser.add_argument("--optimizer", choices=("adam", "sgd"))
     parser.add_argument("--learning-rate", type=float, metavar="R", help="at its peak")
+    parser.add_argument("--weight-decay", type=float, metavar="R")
+    parser.add_argument("--schedule", metavar="S", help="of the learning rate, such as one-cycle")
+    parser.add_argument("--gates", metavar="G", help="noise, pooled, conv, fc, shared or paper")
+    parser.add_argument(
+        "--gated-layers", type=int, nargs="+", metavar="I", help="normalization layers, from 0"
+    )
     parser.add_argument("--crop", type=int, metavar="N", help="shift images by up to N pixels")
     parser.add_argument(
         "--flip", action=argparse.BooleanOptionalAction, help="mirror images at random"

@@ -5,12 +5,21 @@ import keras
 from gbn_keras.fitting.state import WeightCopy
 
 # In sound training, several steps take up to about 15 points more than one does.
-COLLAPSE_GAP = 0.25
+WIDE_GAP, NARROW_GAP = 0.25, 0.1
+FEWEST_LOST_IMAGES = 5
 
 
-def has_collapsed(one_step: float, iterative: float) -> bool:
-    """From the union accuracies under one attack step and under several."""
-    return one_step - iterative > COLLAPSE_GAP and iterative < one_step / 2
+def has_collapsed(one_step: float, iterative: float, before: float, images: int) -> bool:
+    """From the union accuracies under one attack step, under several, and under several before.
+
+    A model that is seldom right cannot show a wide gap, so a narrow one counts if it is sudden.
+    """
+    gap = one_step - iterative
+    return (
+        iterative < one_step / 2
+        and round(gap * images) >= FEWEST_LOST_IMAGES
+        and gap > (NARROW_GAP if iterative < before / 2 else WIDE_GAP)
+    )
 
 
 class CollapseGuard(WeightCopy):
@@ -22,10 +31,10 @@ class CollapseGuard(WeightCopy):
         # The newest validation's figures, and the epoch since which they show a collapse.
         self.one_step, self.iterative, self.bad_epoch = (self.add_state() for _ in range(3))
 
-    def inspect(self, one_step: float, iterative: float, epoch_count: int) -> None:
+    def inspect(self, one_step: float, iterative: float, images: int, epoch_count: int) -> None:
         self.one_step.assign(one_step)
         self.iterative.assign(iterative)
-        if not has_collapsed(one_step, iterative):
+        if not has_collapsed(one_step, iterative, float(self.good_score.numpy()), images):
             self.store()
             self.good_epoch.assign(epoch_count)
             self.good_score.assign(iterative)

@@ -62,7 +62,8 @@ class EpochKeeper(keras.callbacks.Callback):
                 model.best.offer(logs["val_union_accuracy"], epoch + 1)
             if model.guard is not None:
                 one_step, iterative = logs["val_one_step_accuracy"], logs["val_union_accuracy"]
-                model.guard.inspect(one_step, iterative, epoch + 1)
+                images = int(model.accuracies["union"].count.numpy())
+                model.guard.inspect(one_step, iterative, images, epoch + 1)
         for name in [name for name in logs if self.hides_validation and name.startswith("val_")]:
             del logs[name]
 

@@ -1,5 +1,7 @@
 """How well each gate names the domains of an epoch's training examples."""
 
+from typing import Any
+
 import numpy as np
 from keras import ops
 
@@ -20,6 +22,11 @@ class GateTally(Memory):
         super().__init__()
         self.hits, self.seen = self.add_state((gates, domains)), self.add_state((domains,))
         self.spread = self.add_state((gates,))
+
+    def load_own_variables(self, store: Any) -> None:
+        # Older files have no tally.
+        if len(store.keys()):
+            super().load_own_variables(store)
 
     def begin_epoch(self) -> None:
         for counts in (self.hits, self.seen, self.spread):
@@ -69,5 +76,6 @@ class GateTally(Memory):
             return None
         return (
             f"Some gates cannot tell the kinds of attack apart ({'; '.join(findings)}), so their "
-            'layers gain nothing over plain BN. Train for longer; on photos, use gates="noise".'
+            "layers gain nothing over plain BN. Train for longer. On photos, only the noise gate "
+            "has been seen to learn."
         )

@@ -44,15 +44,14 @@ class FineDetail(keras.Layer):
         rows = images[:, 1:] - images[:, :-1]
         detail = rows[:, :, 1:] - rows[:, :, :-1]
         # With the channels in front, a CPU works along whole rows.
-        _, height, width, channels = detail.shape
-        detail = ops.reshape(ops.transpose(detail, (0, 3, 1, 2)), (-1, channels, height * width))
+        channels, detail = detail.shape[-1], ops.transpose(detail, (0, 3, 1, 2))
         brightness = ops.mean(detail, axis=1, keepdims=True)
         energies = [ops.square(brightness)]
         if channels > 1:
             energies.append(ops.mean(ops.square(detail - brightness), axis=1, keepdims=True))
         energy = ops.concatenate(energies, axis=1)
         squares = ops.square(energy)
-        shares = [ops.mean(squares / (squares + height**4), axis=2) for height in self.HEIGHTS]
+        shares = [ops.mean(squares / (squares + height**4), (2, 3)) for height in self.HEIGHTS]
         return ops.cast(ops.log(ops.concatenate(shares, axis=1) + 1e-4), self.compute_dtype)
 
     def compute_output_shape(self, shape: Shape) -> Shape:
@@ -60,7 +59,7 @@ class FineDetail(keras.Layer):
 
 
 def _noise(shape: Shape, policy: Any) -> list[keras.Layer]:
-    if len(shape) != 4 or min(size or 0 for size in shape[1:3]) < 2:
+    if len(shape) != 4 or 1 in shape[1:3]:
         raise InputError(
             f"The noise gate needs images of at least 2x2; got shape {shape}. Use gate='pooled'."
         )
@@ -104,7 +103,7 @@ GATES: dict[str, Callable[[Shape, Any], list[keras.Layer]]] = {
 
 def make_gate(kind: str, shape: Shape, num_domains: int, policy: Any) -> keras.Layer:
     """A built gate for features of `shape`, which includes the batch axis."""
-    if kind != "pooled" and None in shape[1:]:
+    if kind not in ("pooled", "noise") and None in shape[1:]:
         raise InputError(
             f"The {kind} gate needs features of a fixed size; got shape {shape}. "
             "Use gate='pooled', which takes any size."

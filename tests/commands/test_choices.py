@@ -6,19 +6,23 @@ import sys
 from dataclasses import replace
 
 import huggingface_hub
+import keras
 import numpy as np
 import pytest
+from keras import layers
 
 import gbn_keras as gbn
-from tests.commands.tools import ENVIRONMENT, history, refused, report, write_project
+from tests.commands.tools import ENVIRONMENT, history, refused, report, weights, write_project
 from tests.data.helpers import noise, save_folder, save_image, save_npz
 from tests.helpers import write_resnet_file
 from training import run
 from training.choices import chosen_recipe
 from training.cluster import Cluster
-from training.recipes import Recipe, left_to_the_clock, read_recipe
-from training.runs import progress
+from training.data import load_data
+from training.recipes import Recipe, left_to_the_clock, read_recipe, sweep_runs
+from training.runs import assembly, progress
 from training.runs.budget import Forecast, examples_left
+from training.runs.folder import recipe_for, remaining, store_recipe
 from training.runs.pace import AttackPace, TrainingPace
 
 
@@ -138,8 +142,6 @@ def test_a_run_goes_on_without_its_weights_file(small_flags, tmp_path, capsys, m
 
 
 def test_timing_a_run_leaves_its_weights_as_they_would_be(tmp_path):
-    from tests.commands.tools import weights
-
     recipe = write_project(tmp_path, "epochs = 2\n")
     for name, flags in (("plain", []), ("timed", ["--minutes", "600"])):
         assert run.main([recipe, "--suite", "none", "--out", str(tmp_path / name), *flags]) == 0
@@ -213,3 +215,40 @@ def test_native_notices_are_dropped_and_the_last_words_of_a_crash_are_not(tmp_pa
         check=False,
     )
     assert result.stderr == b"F0000 00:00 guard.cc] no AVX\n"
+
+
+def test_a_larger_grey_image_is_no_digit_for_being_cropped(tmp_path):
+    recipe = choice(save_npz(tmp_path, x_train=noise(12, 70, 40), x_test=noise(6, 70, 40)))
+    assert (recipe.model, recipe.image_size) == ("resnet18", [40, 40])
+
+
+def test_sgd_does_not_get_adams_decay(tmp_path):
+    assert choice(save_npz(tmp_path), optimizer="sgd").weight_decay == 0.0005
+
+
+@pytest.mark.parametrize(("is_nested", "gates"), [(False, "noise"), (True, "pooled")])
+def test_a_model_of_any_size_or_nesting_gets_gates_that_it_can_hold(tmp_path, is_nested, gates):
+    trunk = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.GlobalAveragePooling2D()]
+    trunk = [keras.Sequential(trunk)] if is_nested else trunk
+    head = [layers.BatchNormalization(), layers.Dense(3)]
+    keras.Sequential([keras.Input((None, None, 3)), *trunk, *head]).save(tmp_path / "own.keras")
+    source = save_npz(tmp_path)
+    recipe = choice(source, model=str(tmp_path / "own.keras"), method="gbn-hardened")
+    method, start = assembly.make_method(recipe), assembly.starting_model(recipe)
+    classifier = assembly.make_classifier(recipe, method, load_data(source), start)
+    images = noise(2, 9, 7, 3) / np.float32(255)
+    np.testing.assert_allclose(classifier(images), start.function(images), atol=1e-5)
+    assert recipe.gates == gates
+
+
+def test_a_sweep_with_minutes_keeps_its_test_images_and_can_grow(tmp_path):
+    (tmp_path / "sweep.toml").write_text("[sweep]\nseed = [0]\n")
+    first = recipe_for(tmp_path, str(tmp_path / "sweep.toml"), {"minutes": 2.0})
+    assert first.to_fit == ["epochs", "train_examples"]
+    store_recipe(tmp_path, first)
+    ((name, planned),) = sweep_runs(first).items()
+    (tmp_path / name).mkdir()
+    store_recipe(tmp_path / name, planned.model_copy(update={"train_examples": 500, "to_fit": []}))
+    (longer,) = sweep_runs(recipe_for(tmp_path, None, {"epochs": 9})).values()
+    pending = remaining(tmp_path / name, longer)
+    assert (pending.epochs, pending.train_examples) == (9, 500)

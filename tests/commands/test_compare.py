@@ -66,3 +66,11 @@ def test_a_name_stays_text(tmp_path, capsys, monkeypatch):
 def test_runs_that_do_not_compare_are_refused(tmp_path, capsys, changes, message):
     runs = [fake_run(tmp_path / "a", 0.5), fake_run(tmp_path / "b", 0.5, **changes)]
     assert message in refused(compare.main, capsys, *runs)
+
+
+def test_seeds_of_one_budget_share_a_row_whatever_the_clock_chose(tmp_path, capsys):
+    recipes = [f"seed = {n}\nminutes = 5.0\nepochs = {n}\nvalidate_every = {n}" for n in (1, 2)]
+    runs = [fake_run(tmp_path / str(n), 0.5, recipe) for n, recipe in enumerate(recipes)]
+    assert compare.main([*runs, "--format", "csv"]) == 0
+    (row,) = capsys.readouterr().out.splitlines()[1:]
+    assert row.startswith("gbn,2,")

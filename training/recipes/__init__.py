@@ -98,7 +98,9 @@ def left_to_the_clock(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
     """With `minutes`, the counts that no flag names become upper limits."""
     if not recipe.minutes:
         return recipe
-    counts = [key for key in ("epochs", "train_examples", "examples") if flags.get(key) is None]
+    # The runs of a sweep can be compared only on the same test images.
+    keys = ("epochs", "train_examples", *(() if recipe.sweep else ("examples",)))
+    counts = [key for key in keys if flags.get(key) is None]
     return recipe.model_copy(update={"to_fit": sorted({*counts, *(recipe.to_fit or ())})})
 
 

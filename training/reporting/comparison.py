@@ -11,10 +11,10 @@ from scipy import stats
 
 from export.commands import UsageError
 from training.formats import require_known_format
-from training.recipes import read_recipe, sweep_runs
+from training.recipes import Recipe, read_recipe, sweep_runs
 
 REPORT_FORMAT = 1
-_NOT_PART_OF_A_METHOD = {"seed", "checkpoint_minutes"}
+_NOT_PART_OF_A_METHOD = {"seed", "checkpoint_minutes", "validate_every", "to_fit"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def read_run(folder: Path) -> Run:
             report.get("weights"),
             len(report["warnings"]),
             recipe.seed if recipe else None,
-            recipe.model_dump(exclude=_NOT_PART_OF_A_METHOD) if recipe else None,
+            _settings(recipe) if recipe else None,
             sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
         )
     except UsageError:
@@ -98,6 +98,12 @@ def read_run(folder: Path) -> Run:
         raise UsageError(
             f"report.json or history.csv in {folder} is damaged ({error!r}). Restore it."
         ) from error
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    """With a budget, the counts follow from the clock, and differ from seed to seed."""
+    fitted = {"epochs": None, "train_examples": None} if recipe.minutes else {}
+    return recipe.model_dump(exclude=_NOT_PART_OF_A_METHOD) | fitted
 
 
 def ranked_rows(runs: list[Run]) -> list[Row]:

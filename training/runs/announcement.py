@@ -1,12 +1,16 @@
 """What a run says before its long part."""
 
+import keras
+
+from gbn_keras import SharedGate
+from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.methods import Method
 from training.recipes import Recipe
 from training.recipes.schema import BACKBONES
 from training.runs.budget import Forecast
 
 
-def describe_model(recipe: Recipe, weights: int, method: Method) -> str:
+def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> str:
     name = recipe.model
     if name in BACKBONES:
         source = {None: "ImageNet", "imagenet": "ImageNet", "none": "nothing"}
@@ -15,12 +19,16 @@ def describe_model(recipe: Recipe, weights: int, method: Method) -> str:
     augmentations = [f"crops of up to {recipe.crop} pixels"] * bool(recipe.crop)
     augmentations += ["mirroring"] * recipe.flip
     lines = [
-        f"Training {name} ({weights:,} weights) with {recipe.method} against {radii}; recipe "
-        f"version {recipe.version}.",
+        f"Training {name} ({classifier.count_params():,} weights) with {recipe.method} against "
+        f"{radii}; recipe version {recipe.version}.",
         f"{recipe.epochs} epoch(s) in batches of {recipe.batch_size}; {recipe.optimizer} at "
         f"{recipe.learning_rate:g}, {recipe.schedule}; augmentation: "
         f"{', '.join(augmentations) or 'none'}.",
     ]
+    if gated := gated_layers(classifier):
+        shared = [layer.kind for layer in all_layers(classifier) if isinstance(layer, SharedGate)]
+        kinds = sorted({*shared, *(layer.gate_kind for layer in gated if layer.gate_kind)})
+        lines.append(f"Gates: {', '.join(kinds) or 'custom'}, on {len(gated)} layer(s).")
     return "\n".join([*lines, method.caveat] if method.caveat else lines)
 
 

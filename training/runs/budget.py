@@ -99,10 +99,9 @@ def usable_seconds(recipe: Recipe) -> float:
 
 def examples_within(recipe: Recipe, seconds: float, seconds_per_image: float) -> int:
     """The test images to attack: the recipe's, or as many of them as fit."""
-    if "examples" not in (recipe.to_fit or ()) or seconds >= recipe.examples * seconds_per_image:
+    if "examples" not in (recipe.to_fit or ()) or not seconds_per_image:
         return recipe.examples
-    fitting = int(seconds / seconds_per_image) if seconds > 0 else 0
-    return min(recipe.examples, max(fitting, FEWEST_EXAMPLES))
+    return int(min(recipe.examples, max(seconds / seconds_per_image, FEWEST_EXAMPLES)))
 
 
 def examples_left(

@@ -70,9 +70,11 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     # What the machine settled when the run began stays as it is.
     settled = [key for key in ("precision", "weights") if getattr(wanted, key) == "auto"]
     settled += [key for key in wanted.to_fit or () if key not in (stored.to_fit or ())]
-    settled += ["to_fit"] if settled and wanted.to_fit else []
-    wanted = wanted.model_copy(update={key: getattr(stored, key) for key in settled})
-    if wanted.epochs > stored.epochs and wanted.to_fit:
+    to_fit = wanted.to_fit and [key for key in wanted.to_fit if key not in settled]
+    wanted = wanted.model_copy(
+        update={"to_fit": to_fit, **{key: getattr(stored, key) for key in settled}}
+    )
+    if wanted.epochs > stored.epochs and wanted.to_fit and not wanted.sweep:
         # The minutes were for the shorter run, and would leave nothing for the attacks.
         wanted = wanted.model_copy(update={"to_fit": []})
     changes = [

@@ -55,7 +55,7 @@ class Loop:
         warnings = self.keeper.conclude(self.position.history[-1])
         if self.model.best is not None:
             self.cluster.say(f"Keeping epoch {int(self.model.best.epoch_count.numpy())}.")
-        if self.model.gate_tally is not None:
+        if self.model.gate_tally is not None and self.model.gate_accuracies:
             self.cluster.say(self.model.gate_tally.summary())
         return warnings
 

@@ -74,7 +74,8 @@ def carry_out(
                 f"{len(data.class_names)}. Give the model a last layer that fits the data."
             )
         steps, forecast = ReplicatedSteps(model, cluster), None
-        attacks = None if recipe.to_fit is None else attack_pace(classifier, recipe, train)
+        is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
+        attacks = attack_pace(classifier, recipe, train) if is_timed else None
         if attacks is not None and not has_begun:
             pace = training_pace(steps, recipe, train, attacks)
             counts = len(train), len(validation), len(test), len(data.class_names)
@@ -83,7 +84,7 @@ def carry_out(
             train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
         cluster.say(
             f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
-            f"{describe_model(recipe, classifier.count_params(), method)}\n"
+            f"{describe_model(recipe, classifier, method)}\n"
             f"Data: {recipe.data}, {len(train):,} training and {len(validation):,} validation "
             f"images in {len(data.class_names)} classes. {describe_resize(data) or ''}".rstrip()
         )
@@ -100,12 +101,14 @@ def carry_out(
         if cluster.is_chief:
             metadata = Metadata(data.class_names, recipe.radii, data.resize_rule, data.image_shape)
             warnings += _save_and_export(classifier, metadata, folder)
-        if attacks is not None:
+        if attacks is not None and recipe.to_fit:
             count = examples_left(recipe, attacks, time.monotonic() - began, loop.position.history)
-            count = _agreed(recipe.model_copy(update={"examples": count}), cluster).examples
-            if count < len(test):
-                cluster.say(f"There is time to attack {count} of {len(data.test)} test images.")
-            test, test_images = test.take(slice(count)), test_images[:count]
+            recipe = _agreed(recipe.model_copy(update={"examples": count, "to_fit": []}), cluster)
+            if cluster.is_chief:
+                store_recipe(folder, recipe)
+            if recipe.examples < len(test):
+                cluster.say(f"There is time to attack {recipe.examples} of the test images.")
+            test, test_images = test.take(slice(recipe.examples)), test_images[: recipe.examples]
         assessment = Assessment(
             folder=folder,
             cluster=cluster,
