@@ -18,6 +18,7 @@ from training.cluster import Cluster
 from training.data import Data, describe_resize, hold_out, stratified_sample
 from training.model_data import data_for
 from training.recipes import Recipe, from_toml, to_toml
+from training.recipes.schema import BACKBONES
 from training.reporting.assessment import Assessment
 from training.runs import assembly, checkpoints
 from training.runs.announcement import describe_forecast, describe_model
@@ -118,6 +119,8 @@ def carry_out(
             data=recipe.data,
             class_names=data.class_names,
             model_path=folder / "model.keras",
+            # A backbone's features fill memory, and larger batches are no quicker on a CPU.
+            batch_size=recipe.batch_size if recipe.model in BACKBONES else Assessment.batch_size,
             gate_accuracies=model.gate_accuracies,
         )
         assessment.run(classifier, test_images, test.labels, warnings=warnings)
