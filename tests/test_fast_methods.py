@@ -9,6 +9,7 @@ import pytest
 from keras import layers, ops
 
 import gbn_keras as gbn
+from gbn_keras.analysis.features import normalization_layers
 from gbn_keras.fitting.collapse import has_collapsed
 from gbn_keras.fitting.gate_tally import GateTally
 from gbn_keras.fitting.steps import make_step
@@ -216,3 +217,9 @@ def test_the_noise_gate_reads_exact_pixels_under_mixed_precision():
     with training_in(classifier, "mixed_bfloat16"):
         assert classifier.get_layer("conv1").compute_dtype == "bfloat16"
         np.testing.assert_array_equal(gate_logits(), exact)
+
+
+def test_the_analyses_leave_out_the_normalization_inside_a_gate():
+    classifier = gbn.models.backbone("resnet18", SHAPE, 2, weights=None, stages=1)
+    names = [layer.name for layer in normalization_layers(classifier)]
+    assert names == ["bn1", *(f"layer1_{block}_bn{n}" for block in (0, 1) for n in (1, 2))]
