@@ -60,7 +60,7 @@ def _victims(arguments: argparse.Namespace) -> Iterator[tuple[Any, ...]]:
 
 
 def _rows(part: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    from benchmarks import speed_attacks, speed_onnx, speed_scaling, speed_training
+    from benchmarks import speed_onnx, speed_scaling, speed_training
 
     rounds, device, count = arguments.rounds, arguments.device, arguments.examples
     if part == "training":
@@ -75,6 +75,8 @@ def _rows(part: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
         return speed_onnx.onnx_rows(os.cpu_count() or 1, 3 * rounds)
     if part == "scaling":
         return speed_scaling.scaling_rows(arguments.cifar10)
+    from benchmarks import speed_attacks  # The only part that needs the attack libraries.
+
     return [
         speed_attacks.pgd_row(name, classifier, images, labels, threat.linf, 3 * rounds)
         if part == "pgd"
