@@ -18,6 +18,8 @@ MINUTES = 20.0
 SIDE = {False: 64, True: 128}
 STAGES = {False: 3, True: 4}
 FEW_IMAGES = 1000
+# Validating an image costs as much as training on it 15 times, which a short run cannot spare.
+VALIDATED_PER_MINUTE, FEWEST_VALIDATED, MOST_VALIDATED = 8, 32, 128
 # If time allows: enough epochs for this many steps, within these bounds.
 STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 1000, 20, 100
 ONE_GRADIENT = ("fast", "gbn-fast")
@@ -29,7 +31,6 @@ PHOTOS: dict[str, Any] = {
     "weight_decay": 0.05,
     "schedule": "one-cycle",
     "flip": True,
-    "validation_examples": 128,
     "examples": 300,
 }
 # Adam's rate and decay would not suit it. These are the usual ones, and have not been tuned.
@@ -100,7 +101,9 @@ def _for_photos(
     keys |= WITH_SGD if flags.get("optimizer") == "sgd" else {}
     batch_size = flags.get("batch_size") or (32 if len(data.train) < FEW_IMAGES else 64)
     epochs = STEPS // math.ceil(len(data.train) / batch_size)
+    validated = int(VALIDATED_PER_MINUTE * (flags.get("minutes") or MINUTES))
     keys |= {
+        "validation_examples": min(max(validated, FEWEST_VALIDATED), MOST_VALIDATED),
         "epochs": min(max(epochs, FEWEST_EPOCHS), MOST_EPOCHS),
         "image_size": [height, width],
         "crop": min(height, width) // 8,

@@ -36,7 +36,7 @@ class Forecast:
             if "validate_every" in open_keys:
                 epoch = (images or self.train_images) * self.training.learn
                 every = math.ceil(self._validation_seconds / (VALIDATION_SHARE * epoch))
-                changes["validate_every"] = max(min(every, epochs // 2), 1)
+                changes["validate_every"] = max(min(every, math.ceil(epochs / 2)), 1)
             to_fit = [key for key in open_keys if key == "examples"]
             return recipe.model_copy(update={**changes, "to_fit": to_fit})
 
