@@ -23,7 +23,7 @@ TIMED_CALLS, TIMED_SECONDS = 4, 3.0
 # These factors are fitted to whole runs of LeNet and ResNet-18 on a CPU.
 GRADIENTS_PER_PASS = 0.45
 # Costs that no image count changes, in traces of one gradient, and in seconds.
-TRACES_PER_STAGE, SECONDS_PER_STAGE = 1.3, 0.8
+TRACES_PER_STAGE, SECONDS_PER_STAGE = 1.5, 1.0
 TRACES_TO_EXPORT, TRACES_TO_VALIDATE = 8.0, 6.0
 SAVED_BYTES_PER_SECOND = 2e8
 
