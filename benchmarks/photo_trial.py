@@ -16,6 +16,7 @@ import keras
 import numpy as np
 
 from benchmarks.ncat import NuclearFast
+from gbn_keras.layers.inspection import gated_layers
 from training.data import hold_out, load_data, stratified_sample
 from training.data.batches import batches
 
@@ -34,7 +35,7 @@ JUDGED, ATTACK_STEPS = 300, 12
 
 def survivors(classifier: keras.Model, x: np.ndarray, y: np.ndarray, *ball: Any) -> np.ndarray:
     attacks = [gbn.attacks.APGD(*ball, steps=ATTACK_STEPS, random_start=False, shrink=False)]
-    if any(isinstance(layer, gbn.GatedBatchNormalization) for layer in classifier.layers):
+    if gated_layers(classifier):
         attacks.append(gbn.attacks.Steering(*ball, steps=ATTACK_STEPS, shrink=False))
     alive = np.asarray(classifier(x)).argmax(1) == y
     for attack in attacks:
@@ -51,8 +52,6 @@ def trial(source: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
     data = load_data(source, (settings["size"],) * 2)
     train, held = hold_out(data.train, min(JUDGED, len(data.train) // 4), seed=0)
     train = stratified_sample(train, settings["images"], seed=0)
-    train_x = (train.images(slice(None)) * 255).round().astype("uint8")
-    train = type(train)(train_x.__getitem__, np.arange(len(train)), train.labels, data.image_shape)
 
     keras.utils.set_random_seed(0)
     classifier = gbn.models.backbone(

@@ -119,8 +119,7 @@ def _for_photos(
             "weights": "auto" if channels in (1, 3) else "none",
         }
     has_gates = start is not None and bool(gated_layers(start.function))
-    method = flags.get("method") or ("gbn-fast" if has_gates else keys["method"])
-    keys["method"] = method
+    method = flags.get("method") or keys["method"]
     if not has_gates and min(height, width) > 1 and not (start and _has_nested_models(start)):
         keys |= {"gates": "noise"} | ({"gated_layers": [0]} if method == "gbn-fast" else {})
     if method not in ONE_GRADIENT:
