@@ -6,17 +6,24 @@ EXECUTE := TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m nbconvert --to notebook --exe
 	--ExecutePreprocessor.record_timing=False \
 	--ExecutePreprocessor.extra_arguments=--IPKernelApp.capture_fd_output=False
 
-.PHONY: run test test-jax lint notebooks notebooks-check bench strength soak
+.PHONY: run gpu test test-jax test-lowest lint notebooks notebooks-check bench strength soak
 
 run: $(STAMP)
 	$(BIN)/python -m training.run $(ARGS)
 
-test: $(STAMP)-test
+# Adds CUDA, so that `make run` and the commands use an NVIDIA GPU.
+gpu: $(STAMP)-gpu
+
+test: $(STAMP)-test $(STAMP)-torch
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-jax: .venv-jax/installed
 	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest tests/on_jax --basetemp=.venv-jax/results
 	$(MAKE) test ARGS="-n 0 tests/test_from_jax.py"
+
+# The tests, on the lowest version that pyproject.toml allows of each dependency.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(STAMP)-lint
 	$(BIN)/ruff check .
@@ -46,8 +53,13 @@ $(STAMP): pyproject.toml
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-$(STAMP)-peers: $(STAMP)-foolbox
-	$(BIN)/python -m pip install --quiet torch==2.13.0 adversarial-robustness-toolbox
+# One version, so that `make` never trades a CPU build for a CUDA one.
+$(STAMP)-torch: $(STAMP)
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	touch $@
+
+$(STAMP)-peers: $(STAMP)-foolbox $(STAMP)-torch
+	$(BIN)/python -m pip install --quiet adversarial-robustness-toolbox
 	$(BIN)/python -m pip install --quiet --no-deps pyautoattack
 	touch $@
 
@@ -59,4 +71,11 @@ $(STAMP)-%: $(STAMP)
 .venv-jax/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/python -m pip install --quiet jax "keras>=3.16,<4" safetensors scipy tqdm pytest
+	touch $@
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet uv
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile-bytecode \
+		--resolution lowest-direct -e ".[test]"
 	touch $@

@@ -29,7 +29,7 @@ def train(source: str, method: str, seed: int, out: Path) -> None:
         arrays[f"y_{part}"] = split.labels
     out.mkdir(parents=True, exist_ok=True)
     data = out / f"{method}-{seed}.npz"
-    np.savez(data, allow_pickle=False, **arrays)
+    np.savez(data, **arrays)
     flags = {
         "data": data,
         "method": method,

@@ -31,13 +31,13 @@ def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
     data, rows = load_data("mnist-sample"), []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for part, split, copies in (("train", data.train, 10), ("test", data.test, 2)):
             arrays[f"x_{part}"] = np.tile(
                 (split.images(slice(None)) * 255).round().astype("uint8"), (copies, 1, 1, 1)
             )
             arrays[f"y_{part}"] = np.tile(split.labels, copies)
-        np.savez(folder / "digits.npz", allow_pickle=False, **arrays)
+        np.savez(folder / "digits.npz", **arrays)
         flags: tuple[object, ...]
         (folder / "short.toml").write_text('steps = 1\nepochs = 1\nsuite = "none"\n')
         train = ("training.run", folder / "short.toml")

@@ -1,8 +1,16 @@
-"""Writes a classifier as ONNX or as a SavedModel, and checks the result against Keras.
+"""`gbn_keras.export` under its first name, and its command. Importing this loads no TensorFlow."""
 
-Importing this package imports no TensorFlow.
-"""
+from typing import TYPE_CHECKING, Any
 
-from export.writing import to_onnx, to_saved_model
+if TYPE_CHECKING:
+    from gbn_keras.export import to_onnx, to_saved_model
 
 __all__ = ["to_onnx", "to_saved_model"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'export' has no attribute {name!r}")
+    from gbn_keras import export
+
+    return getattr(export, name)

@@ -1,129 +1,78 @@
-"""Opens a command's MODEL argument. Only the form that is opened imports its framework."""
+"""Opens a command's MODEL argument. An ONNX file is run without TensorFlow."""
 
-import argparse
-import errno
-import importlib
-import sys
-from collections.abc import Iterable
+import dataclasses
+import functools
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from export.commands import UsageError
-from export.runner import Kind, LoadedModel, brief
+from gbn_core.caller import Caller
+from gbn_core.convention import Convention
+from gbn_core.layout import declared_image_shape
+from gbn_core.locating import Kind, locate_model, naming_damage
+from gbn_core.metadata import Metadata
+from gbn_core.source import Shape, Source
 
-__all__ = [
-    "LoadedModel",
-    "add_import_argument",
-    "add_model_arguments",
-    "import_modules",
-    "is_pretrained",
-    "load_model",
-    "locate_model",
-]
-
-PRETRAINED = "pretrained:"
-_FORMS = "a run folder, a .keras file, a SavedModel folder, an .onnx file or pretrained:mnist"
-_READERS: dict[Kind, str] = {
-    "keras": "export.keras_file",
-    "saved_model": "export.saved_model",
-    "onnx": "export.onnx_reader",
-}
+BATCH_SIZE = 64
+_UNSTATED = Convention()
 
 
-def load_model(path: str | PathLike[str]) -> LoadedModel:
-    """Opens a run folder, a `.keras` file, a SavedModel, an `.onnx` file or `pretrained:NAME`."""
-    return open_as(*locate_model(path))
+@dataclasses.dataclass(frozen=True)
+class LoadedModel:
+    """An opened model.
+
+    Attributes:
+        kind: The form that it was stored in.
+        path: The file or SavedModel folder. For a run folder, its `model.keras`.
+        metadata: What was stored with it; empty for other people's files.
+        image_shape: `(height, width, channels)`, with None for what the model leaves open.
+    """
+
+    kind: Kind
+    path: Path
+    metadata: Metadata
+    image_shape: Shape
+    source: Source
+    convention: Convention
+    opened: Any = None
+
+    @functools.cached_property
+    def function(self) -> Any:
+        """The classifier for the library: the bare Keras model, unless something was stated."""
+        from gbn_keras.calling.wrapped import WrappedModel
+
+        is_complete = isinstance(self.opened, WrappedModel) or not self.convention.stated
+        if self.kind == "keras" and is_complete:
+            return self.opened
+        return WrappedModel(self.path if self.opened is None else self.opened, self.convention)
+
+    def caller(self, image_shape: tuple[int, ...]) -> Caller:
+        return Caller(self.source, self.convention, image_shape, BATCH_SIZE)
 
 
-def is_pretrained(path: str | PathLike[str]) -> bool:
-    return str(path).startswith(PRETRAINED) and not Path(path).exists()
+def load_model(path: str | PathLike[str], convention: Convention = _UNSTATED) -> LoadedModel:
+    kind, path = locate_model(path)
+    if kind == "onnx":
+        from gbn_core.onnx_file import OnnxFile
 
+        with naming_damage(path):
+            file = OnnxFile(path)
+        shape = declared_image_shape(file, convention.channels_first) or (None,) * 3
+        return LoadedModel(kind, path, file.metadata, shape, file, convention)
 
-def locate_model(path: str | PathLike[str]) -> tuple[Kind, Path]:
-    """The form of a model and where it lies, without opening it."""
-    if is_pretrained(path):
-        from gbn_keras.models.packaged import model_file
+    import keras
 
-        return "keras", model_file(str(path).removeprefix(PRETRAINED))
-    path = Path(path)
-    if not path.exists():
-        raise UsageError(f"{path} does not exist. Give {_FORMS}.")
-    if (path / "model.keras").is_file():
-        return "keras", path / "model.keras"
-    if (path / "saved_model.pb").is_file():
-        return "saved_model", path
-    if path.is_file() and path.suffix == ".keras":
-        return "keras", path
-    if path.is_file() and path.suffix.lower() == ".onnx":
-        return "onnx", path
-    if (path / "config.toml").is_file():
-        if any(path.glob("*/config.toml")):
-            raise UsageError(f"{path} holds a sweep. Give the folder of one of its runs.")
-        raise UsageError(f"The run in {path} has no model.keras yet. Finish it with --resume.")
-    raise UsageError(f"{path} is not a model. Give {_FORMS}.")
+    from gbn_keras.calling.files import open_as
+    from gbn_keras.calling.keras_model import KerasSource
+    from gbn_keras.calling.wrapped import WrappedModel
+    from gbn_keras.export.classifiers import classifier_in, describe, known_image_shape
 
-
-def open_as(kind: Kind, path: Path) -> LoadedModel:
-    reader = importlib.import_module(_READERS[kind])
-    try:
-        return reader.read(path)
-    except (UsageError, MemoryError):
-        raise
-    except Exception as error:  # Each framework has its own many ways to fail on a bad file.
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise OSError(
-                f"No room to unpack {path}: {error.strerror}. Free some disk space."
-            ) from error
-        raise UsageError(
-            f"Cannot open {path}, which is damaged or from another version ({brief(error)}). "
-            "Copy, save or export it again."
-        ) from error
-
-
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds MODEL as `arguments.model`, and `--import`."""
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        type=Path,
-        help=f"{_FORMS}; a SavedModel is a program, so open only ones that you trust",
-    )
-    add_import_argument(parser)
-
-
-def add_import_argument(parser: argparse.ArgumentParser) -> None:
-    """Adds `--import` as the list `arguments.imports`."""
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        metavar="MODULE",
-        action="append",
-        default=[],
-        help="first import this module, which registers your own layers; may be repeated",
-    )
-
-
-def import_modules(names: Iterable[str]) -> None:
-    """Imports the user's modules, looking in the current folder first as `python -m` does."""
-    folder = str(Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        for name in names:
-            _import(name)
-    finally:
-        # Left there, a user's own `training.py` or `export.py` would shadow these packages.
-        sys.path.remove(folder)
-
-
-def _import(name: str) -> None:
-    if name.endswith(".py") or "/" in name:
-        raise UsageError(
-            f"--import takes a module's name, such as my_layers for ./my_layers.py; got {name}."
-        )
-    try:
-        importlib.import_module(name)
-    except Exception as error:
-        raise UsageError(
-            f"Cannot import {name} ({type(error).__name__}: {brief(error)}). Check that "
-            f'`python -c "import {name}"` works in this folder.'
-        ) from error
+    opened, metadata = open_as(kind, path)
+    if isinstance(opened, keras.Layer):
+        opened, metadata = classifier_in(opened), describe(opened, metadata)[1]
+    wrapped = WrappedModel(opened, convention)
+    source = wrapped.source
+    if isinstance(source, KerasSource):
+        source = KerasSource(source.reference, in_float32=True)
+    shape = known_image_shape(wrapped)
+    return LoadedModel(kind, path, metadata, shape, source, wrapped.convention, opened)

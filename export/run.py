@@ -5,10 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from export.commands import Parser, UsageError, run_command
-from export.destination import require_free
-from export.loading import add_model_arguments, import_modules, load_model, locate_model
-from export.writing import export_as
+from export.arguments import add_model_arguments, convention_of, import_modules
+from export.loading import load_model
+from gbn_core.commands import Parser, run_command
+from gbn_core.destination import require_free
+from gbn_core.errors import InputError
+from gbn_core.locating import locate_model
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,12 +24,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _export(arguments: argparse.Namespace) -> None:
     _check_destinations(arguments.onnx, arguments.saved_model)
     if locate_model(arguments.model)[0] != "keras":
-        raise UsageError(
+        raise InputError(
             f"{arguments.model} is already an export. Give the run folder or the .keras file "
             "that it was made from."
         )
+    convention = convention_of(arguments)
     import_modules(arguments.imports)
-    model = load_model(arguments.model)
+    from gbn_keras.export.writing import export_as
+
+    model = load_model(arguments.model, convention)
     # The SavedModel goes first, so that the ONNX file may be placed inside it.
     if arguments.saved_model:
         export_as("saved_model", model.function, arguments.saved_model, model.metadata)
@@ -39,13 +44,13 @@ def _export(arguments: argparse.Namespace) -> None:
 
 def _check_destinations(onnx: Path | None, saved_model: Path | None) -> None:
     if not onnx and not saved_model:
-        raise UsageError("Nothing to write. Give --onnx FILE, --saved-model DIR or both.")
+        raise InputError("Nothing to write. Give --onnx FILE, --saved-model DIR or both.")
     if onnx and saved_model and saved_model.resolve().is_relative_to(onnx.resolve()):
-        raise UsageError(f"--onnx and --saved-model both need {onnx}. Give each its own path.")
+        raise InputError(f"--onnx and --saved-model both need {onnx}. Give each its own path.")
     for path in filter(None, (onnx, saved_model)):
         require_free(path)
     if onnx and onnx.suffix.lower() != ".onnx":
-        raise UsageError(f"The other commands know ONNX files by their suffix. Use {onnx}.onnx.")
+        raise InputError(f"The other commands know ONNX files by their suffix. Use {onnx}.onnx.")
 
 
 if __name__ == "__main__":

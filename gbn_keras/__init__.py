@@ -1,13 +1,13 @@
 """Train and evaluate image classifiers that resist l1, l2 and linf attacks at once."""
 
-import os
+from gbn_core.environment import set_tensorflow_defaults
 
-# TensorFlow reads this on import, and leaves oneDNN off on some CPUs where it pays.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+set_tensorflow_defaults()
 
-from gbn_keras import analysis, attacks, methods, models
-from gbn_keras.attacks.victim import BlackBox
-from gbn_keras.errors import InputError
+from gbn_core.errors import InputError
+from gbn_keras import analysis, attacks, export, methods, models
+from gbn_keras.calling.functions import BlackBox
+from gbn_keras.calling.wrapped import wrap
 from gbn_keras.evaluation.evaluate import evaluate
 from gbn_keras.evaluation.report import Report
 from gbn_keras.fitting.model import AdversarialModel
@@ -33,7 +33,9 @@ __all__ = [
     "attacks",
     "convert",
     "evaluate",
+    "export",
     "methods",
     "models",
     "routing",
+    "wrap",
 ]

@@ -5,7 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from gbn_keras.errors import InputError
+from gbn_core.errors import InputError
+from gbn_core.layout import fits
+from gbn_core.pixels import ROUNDING
 
 
 def expected_shape(classifier: Any) -> tuple[int | None, ...] | None:
@@ -19,7 +21,7 @@ def expected_shape(classifier: Any) -> tuple[int | None, ...] | None:
     return None if shape is None else tuple(shape[1:])
 
 
-def _as_array(values: Any, name: str) -> np.ndarray:
+def as_array(values: Any, name: str) -> np.ndarray:
     array = (
         keras.ops.convert_to_numpy(values) if keras.ops.is_tensor(values) else np.asarray(values)
     )
@@ -33,7 +35,7 @@ def _as_array(values: Any, name: str) -> np.ndarray:
 
 def checked_images(images: Any, shape: tuple[int | None, ...] | None = None) -> np.ndarray:
     """The images as a channels-last array, either uint8 or float32 in [0, 1]."""
-    images = _as_array(images, "images")
+    images = as_array(images, "images")
     if images.ndim < 2 or images.size == 0:
         raise InputError(f"Expected a batch of at least one image; got shape {images.shape}.")
     if shape is not None and len(shape) == images.ndim == 3 and shape[-1] == 1:
@@ -44,7 +46,7 @@ def checked_images(images: Any, shape: tuple[int | None, ...] | None = None) -> 
     low, high = images.min(), images.max()
     if not np.isfinite([float(low), float(high)]).all():
         raise InputError("The images hold NaN or infinite values. Remove or repair those images.")
-    if low < 0 or high > 1:
+    if low < -ROUNDING or high > 1 + ROUNDING:
         remedy = (
             "Divide them by 255, or pass them as uint8."
             if low >= 0 and high > 16
@@ -54,13 +56,7 @@ def checked_images(images: Any, shape: tuple[int | None, ...] | None = None) -> 
             f"Images must be in [0, 1]; these {images.dtype} images range from {float(low):g} to "
             f"{float(high):g}. {remedy}"
         )
-    return images.astype("float32", copy=False)
-
-
-def fits(actual: tuple[int | None, ...], shape: tuple[int | None, ...]) -> bool:
-    return len(actual) == len(shape) and all(
-        wanted in (None, size) for size, wanted in zip(actual, shape, strict=True)
-    )
+    return (images.clip(0, 1) if low < 0 or high > 1 else images).astype("float32", copy=False)
 
 
 def _check_layout(batch: tuple[int, ...], shape: tuple[int | None, ...] | None) -> None:
@@ -78,7 +74,11 @@ def _check_layout(batch: tuple[int, ...], shape: tuple[int | None, ...] | None) 
 
 
 def float_images(images: Any, shape: tuple[int | None, ...] | None = None) -> np.ndarray:
-    images = checked_images(images, shape)
+    return as_floats(checked_images(images, shape))
+
+
+def as_floats(images: np.ndarray) -> np.ndarray:
+    """Of checked images."""
     return images.astype("float32") / 255 if images.dtype == np.uint8 else images
 
 
@@ -90,7 +90,7 @@ def unit_range(images: Any) -> Any:
 
 def checked_labels(labels: Any, count: int, num_classes: int) -> np.ndarray:
     """Labels given as `(N,)`, `(N, 1)` or one-hot, as int32 `(N,)`."""
-    labels = _as_array(labels, "labels")
+    labels = as_array(labels, "labels")
     if len(labels) != count:
         raise InputError(f"There are {count} images but {len(labels)} labels.")
     if labels.shape[1:] == (1,):

@@ -335,13 +335,13 @@ def test_saturated_sigmoids_are_judged_by_their_logits(net, baseline):
 @pytest.mark.parametrize(
     ("last", "kind"),
     [
-        (lambda z: ops.sigmoid(z) / 2 + ops.sigmoid(z) / 2, "sigmoid"),
+        (lambda z: ops.sigmoid(z) / 2 + ops.sigmoid(z) / 2, "probabilities"),
         (lambda z: z / 50 + 0.5, "logits"),
     ],
 )
 def test_one_output_is_told_from_its_values_where_the_graph_is_silent(last, kind):
     model = after(last, linear_classifier(np.ones((20, 1)), np.array([-10]), SHAPE))
-    assert victim_of(model, SHAPE).output_kind == kind
+    assert victim_of(model, SHAPE).real.reading.returns == kind
 
 
 def test_a_changed_attribute_is_not_attacked_through_a_stale_trace(net, baseline):

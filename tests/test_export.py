@@ -16,13 +16,15 @@ from onnx import helper
 
 import export
 import gbn_keras as gbn
-from export import onnx_writer, parity, run
-from export.commands import UsageError
-from export.destination import staged
-from export.keras_file import save_keras
-from export.loading import import_modules, load_model
-from export.metadata import Metadata
+from export import run
+from export.arguments import import_modules
+from export.loading import load_model
+from gbn_core.destination import staged
+from gbn_core.errors import InputError
+from gbn_core.metadata import Metadata
 from gbn_keras import models
+from gbn_keras.export import onnx_writer, parity
+from gbn_keras.export.keras_file import save_keras
 from gbn_keras.layers.inspection import gated_layers
 
 SHAPE = (16, 18, 3)
@@ -52,6 +54,10 @@ def serve(path, images=IMAGES):
         return onnxruntime.InferenceSession(path).run(["logits"], {"images": images})[0]
     program = tf.saved_model.load(str(path))
     return program.signatures["serving_default"](images=images)["logits"].numpy()
+
+
+def predict(loaded, images=IMAGES):
+    return loaded.caller(images.shape[1:]).predict_logits(images)
 
 
 def assert_close(actual, expected):
@@ -171,8 +177,8 @@ def test_gelu_exports(tmp_path):
 def test_float64_weights_load_but_do_not_export(tmp_path):
     model = tiny(layers.Dense(3, dtype="float64"))
     loaded = load_model(save_keras(model, tmp_path / "model.keras", Metadata()))
-    assert_close(loaded.predict(IMAGES), model(IMAGES))
-    with pytest.raises(UsageError, match="dtype float64"):
+    assert_close(predict(loaded, IMAGES), model(IMAGES))
+    with pytest.raises(InputError, match="dtype float64"):
         export.to_saved_model(model, tmp_path / "saved_model")
 
 
@@ -181,7 +187,7 @@ def test_any_image_size_stays_open(tmp_path):
     model = with_distinct_branches(keras.Sequential([keras.Input((None, None, 3)), *pooled]))
     loaded = load_model(export.to_onnx(model, tmp_path / "model.onnx"))
     assert loaded.image_shape == (None, None, 3)
-    assert_close(loaded.predict(IMAGES), model(IMAGES))
+    assert_close(predict(loaded, IMAGES), model(IMAGES))
 
 
 def test_a_wrapper_gives_its_classifier_and_threat(tmp_path):
@@ -241,7 +247,7 @@ def test_tolerance_is_absolute_then_relative(largest, error, agrees):
     ],
 )
 def test_a_failed_export_leaves_nothing(function, message, tmp_path):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(InputError, match=message):
         export.to_onnx(tiny(layers.Lambda(function)), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
@@ -252,29 +258,28 @@ def test_a_failed_export_leaves_nothing(function, message, tmp_path):
         ({"shape": SHAPE}, {"class_names": ["one"]}, "3 classes, and 1 class names"),
         ({"shape": SHAPE}, {"class_names": "abc"}, "list of names"),
         ({"shape": SHAPE}, {"threat": {"l3": 1}}, "ThreatModel"),
-        ({"shape": (3, 8, 8)}, {}, "height, width"),
         ({"shape": SHAPE, "dtype": "uint8"}, {}, "uint8"),
     ],
 )
 def test_bad_arguments_are_refused(inputs, options, message, tmp_path):
     model = keras.Sequential([keras.Input(**inputs), layers.GlobalMaxPooling2D()])
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(InputError, match=message):
         export.to_onnx(model, tmp_path / "model.onnx", **options)
 
 
 def test_too_many_weights_for_onnx_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_writer, "MAX_BYTES", 47)
-    with pytest.raises(UsageError, match="holds 2 GB"):
+    with pytest.raises(InputError, match="holds 2 GB"):
         export.to_onnx(tiny(layers.Dense(3)), tmp_path / "model.onnx")
 
 
 def test_nothing_is_overwritten_even_if_it_appears_meanwhile(tmp_path):
     path = tmp_path / "model.keras"
-    with pytest.raises(UsageError, match="already exists"), staged(path) as draft:
+    with pytest.raises(InputError, match="already exists"), staged(path) as draft:
         draft.write_text("ours")
         path.write_text("theirs")
     for write in (*WRITERS.values(), lambda *given: save_keras(*given, METADATA)):
-        with pytest.raises(UsageError, match="already exists"):
+        with pytest.raises(InputError, match="already exists"):
             write(tiny(), path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["theirs"]
 
@@ -286,10 +291,9 @@ def test_nothing_is_overwritten_even_if_it_appears_meanwhile(tmp_path):
 def test_every_form_loads_with_its_metadata(stored, name, kind):
     loaded = load_model(stored.folder / name)
     assert (loaded.kind, loaded.metadata, loaded.image_shape) == (kind, METADATA, SHAPE)
-    assert_close(loaded.predict(np.tile(IMAGES, (14, 1, 1, 1))), np.tile(stored.logits, (14, 1)))
-    assert loaded.predict(IMAGES[:0]).shape == (0, 3)
-    with pytest.raises(UsageError, match="got an array of shape"):
-        loaded.predict(IMAGES[:, 1:])
+    assert_close(predict(loaded, np.tile(IMAGES, (14, 1, 1, 1))), np.tile(stored.logits, (14, 1)))
+    with pytest.raises(InputError, match="do not fill"):
+        predict(loaded, IMAGES[:, 1:])
 
 
 def test_keras_itself_opens_our_keras_file(stored):
@@ -317,7 +321,7 @@ def test_files_that_keras_wrote_load(tmp_path):
     for name in ("plain.keras", "plain"):
         loaded = load_model(tmp_path / name)
         assert (loaded.metadata.class_names, loaded.metadata.gating) == (None, None)
-        assert_close(loaded.predict(IMAGES), expected)
+        assert_close(predict(loaded, IMAGES), expected)
 
 
 def write_foreign_onnx(path, **properties):
@@ -335,9 +339,8 @@ def write_foreign_onnx(path, **properties):
 
 def test_foreign_onnx_with_a_fixed_batch_takes_any_number_of_images(tmp_path):
     loaded = load_model(write_foreign_onnx(tmp_path / "theirs.onnx", class_names="a, b, c"))
-    pixels = (IMAGES * 255).astype(np.uint8)
     assert loaded.metadata == Metadata()
-    assert_close(loaded.predict(pixels), pixels.mean((1, 2)) / 255)
+    assert_close(predict(loaded, IMAGES), IMAGES.mean((1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -348,7 +351,7 @@ def test_foreign_onnx_with_a_fixed_batch_takes_any_number_of_images(tmp_path):
     ],
 )
 def test_newer_or_damaged_metadata_is_refused(properties, message, tmp_path):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(InputError, match=message):
         load_model(write_foreign_onnx(tmp_path / "model.onnx", **properties))
 
 
@@ -357,13 +360,13 @@ def test_a_file_cut_short_is_named(stored, name, tmp_path):
     damaged = tmp_path / Path(name).name
     damaged.write_bytes((stored.folder / name).read_bytes()[:2000])
     path = tmp_path if damaged.suffix == ".pb" else damaged
-    with pytest.raises(UsageError, match=f"Cannot open {path}"):
+    with pytest.raises(InputError, match=f"Cannot open {path}"):
         load_model(path)
 
 
 def test_a_python_lambda_is_never_run_from_a_file(tmp_path):
     tiny(layers.Lambda(lambda x: x + 1)).save(tmp_path / "model.keras")
-    with pytest.raises(UsageError, match="holds Python code"):
+    with pytest.raises(InputError, match="holds Python code"):
         load_model(tmp_path / "model.keras")
 
 
@@ -391,7 +394,7 @@ def test_own_layers_load_after_import(tmp_path, monkeypatch, capsys):
     assert "--import MODULE" in capsys.readouterr().err
     assert run.main(["own.keras", "--onnx", "own.onnx", "--import", "own_layers"]) == 0
     assert_close(serve(tmp_path / "own.onnx"), 2 * IMAGES.mean((1, 2)))
-    with pytest.raises(UsageError, match="Cannot import absent_layers"):
+    with pytest.raises(InputError, match="Cannot import absent_layers"):
         import_modules(["absent_layers"])
 
 
@@ -419,7 +422,8 @@ def test_the_command_and_onnx_need_no_tensorflow(stored):
     printed = python(
         "import numpy, export.run, export.loading\n"
         "model = export.loading.load_model('model.onnx')\n"
-        "print(model.predict(numpy.zeros((2, *model.image_shape))).shape)\n"
+        "shape = model.image_shape\n"
+        "print(model.caller(shape).predict_logits(numpy.zeros((2, *shape))).shape)\n"
         "print({'tensorflow', 'keras', 'gbn_keras'} & set(sys.modules))",
         stored.folder,
     )

@@ -9,9 +9,9 @@ from PIL import Image
 
 import export.run
 import gbn_keras as gbn
+from gbn_core.locating import pretrained_file
 from gbn_keras.evaluation.evaluate import data_digest
 from gbn_keras.evaluation.suites import SUITES
-from gbn_keras.models.packaged import model_file
 from tests.commands.tools import refused, report
 from tests.helpers import ROOT, classes
 from training import evaluate, predict
@@ -21,9 +21,9 @@ PUBLISHED = ROOT / "benchmarks" / "results" / "pretrained-mnist"
 
 
 def test_the_published_figures_are_of_this_file_and_the_current_suite():
-    content, published = model_file("mnist").read_bytes(), report(PUBLISHED)
+    content, published = pretrained_file("mnist").read_bytes(), report(PUBLISHED)
     assert len(content) <= 5_000_000
-    card = model_file("mnist").with_suffix(".md").read_text()
+    card = pretrained_file("mnist").with_suffix(".md").read_text()
     assert hashlib.sha256(content).hexdigest() in card
     assert f"{100 * published['union']:.1f}" in card
     assert (published["suite"], published["suite_version"]) == (

@@ -5,8 +5,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from export.commands import Parser, UsageError, run_command
-from export.loading import add_import_argument, import_modules, load_model, locate_model
+from export.arguments import add_import_argument, import_modules
+from export.loading import load_model
+from gbn_core.commands import Parser, run_command
+from gbn_core.errors import InputError
+from gbn_core.locating import locate_model
 from training import folders
 from training.formats import replacing, write_text
 from training.recipes import Recipe, overridden, read_recipe
@@ -29,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> None:
     run = arguments.run
     if not (run / "config.toml").is_file():
-        raise UsageError(f"{run} has no config.toml. Give a folder that gbn-train wrote.")
+        raise InputError(f"{run} has no config.toml. Give a folder that gbn-train wrote.")
     locate_model(run)
     flags = {"data": arguments.data, "examples": arguments.examples}
     recipe = overridden(read_recipe(run / "config.toml"), flags)
@@ -47,7 +50,7 @@ def _analyze(run: Path, recipe: Recipe) -> None:
     model, folder = load_model(run), run / "analysis"
     test = data_for(recipe.data, None, model, need_train=False).test.take(slice(recipe.examples))
     if len(test) < FEWEST_EXAMPLES:
-        raise UsageError(f"The analyses need {FEWEST_EXAMPLES} test images; got {len(test)}.")
+        raise InputError(f"The analyses need {FEWEST_EXAMPLES} test images; got {len(test)}.")
     subject = Subject(
         model.function,
         test.images(slice(None)),

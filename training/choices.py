@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from export.loading import LoadedModel, import_modules
+from export.arguments import import_modules
+from export.loading import LoadedModel
 from training.cluster import Cluster
 from training.data import Data, load_data
 from training.data.split import ImageShape
@@ -44,7 +45,7 @@ def chosen_recipe(
     if cluster.size > 1:
         cluster.strategy  # noqa: B018  (machines must meet before TensorFlow does any work)
     named = overridden(read_recipe("default"), flags | {"weights": None, "stages": None})
-    start = None if is_drawn(named.model) else _starting_model(named.model, imports)
+    start = None if is_drawn(named.model) else _starting_model(named, imports)
     size = (named.image_size[0], named.image_size[1]) if named.image_size else None
     stored: list[ImageShape] = []
 
@@ -63,11 +64,11 @@ def chosen_recipe(
     return recipe, data if start is None else None
 
 
-def _starting_model(model: str, imports: list[str]) -> LoadedModel:
+def _starting_model(recipe: Recipe, imports: list[str]) -> LoadedModel:
     import_modules(imports)
     from training.runs.assembly import model_to_fine_tune
 
-    return model_to_fine_tune(model)
+    return model_to_fine_tune(recipe)
 
 
 def _is_small_and_grey(shape: ImageShape) -> bool:
@@ -87,6 +88,8 @@ def _size(stored: ImageShape, cluster: Cluster) -> tuple[int, int]:
 
 def _has_nested_models(start: LoadedModel) -> bool:
     """A noise gate cannot pass from the images to the layers inside one."""
+    if start.convention.stated:  # It would see the standardised images, not those in [0, 1].
+        return True
     return any(hasattr(layer, "layers") for layer in start.function.layers)
 
 

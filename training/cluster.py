@@ -3,12 +3,13 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from export.commands import Failure, UsageError
-from export.runner import brief
+from gbn_core.commands import Failure
+from gbn_core.errors import InputError, brief
 
 
 class Cluster:
@@ -27,7 +28,7 @@ class Cluster:
                 tasks.index((config["task"]["type"], config["task"]["index"])) if tasks else 0
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(
+            raise InputError(
                 'TF_CONFIG must be JSON like {"cluster": {"worker": ["HOST:PORT", ...]}, "task": '
                 '{"type": "worker", "index": 0}}, with its task in its cluster. Mend or unset it.'
             ) from error
@@ -66,6 +67,16 @@ class Cluster:
         replicas = self.strategy.num_replicas_in_sync
         return (
             device if replicas == 1 else f"{device}, {replicas} replicas on {self.size} machine(s)"
+        )
+
+    def unused_gpu(self) -> str | None:
+        """How to use an NVIDIA GPU that TensorFlow cannot, unless the user has hidden it."""
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if is_hidden or not shutil.which("nvidia-smi") or self.gpu_details():
+            return None
+        return (
+            "Note: this machine has NVIDIA's driver, but TensorFlow finds no GPU. To use one, run "
+            '`make gpu` or `pip install ".[gpu]"` in the clone, on Linux or WSL 2.'
         )
 
     def gather(self, message: bytes) -> list[bytes]:

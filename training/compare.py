@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from export.commands import Parser, run_command
-from export.destination import require_free, staged
+from gbn_core.commands import Parser, run_command
+from gbn_core.destination import require_free, staged
 
 
 def main(argv: Sequence[str] | None = None) -> int:

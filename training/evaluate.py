@@ -10,15 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from export.commands import Parser, UsageError, run_command
-from export.loading import (
-    LoadedModel,
-    add_model_arguments,
-    import_modules,
-    is_pretrained,
-    load_model,
-    locate_model,
-)
+from export.arguments import add_model_arguments, convention_of, import_modules
+from export.loading import LoadedModel, load_model
+from gbn_core.commands import Parser, run_command
+from gbn_core.convention import Convention
+from gbn_core.errors import InputError
+from gbn_core.locating import is_pretrained, locate_model
 from training import folders
 from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
@@ -39,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--twin",
         type=Path,
         metavar="KERAS_MODEL",
-        help="the .keras file or run that MODEL was exported from; it brings the attacks that "
-        "need gradients or gates, and MODEL judges their examples",
+        help="for an export that has gates: the .keras file or run that it was made from, which "
+        "brings the attacks on the gates; MODEL judges their examples",
     )
     parser.add_argument("--save-examples", action="store_true", help="write adversarial.npz too")
     parser.add_argument(
@@ -51,12 +48,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    convention_of(arguments)
     for path in filter(None, (arguments.model, arguments.twin)):
         locate_model(path)
     config = arguments.model / "config.toml"
     run = read_recipe(config) if config.is_file() else None
     if arguments.data is None and run is None:
-        raise UsageError("Say which images to attack: add --data.")
+        raise InputError("Say which images to attack: add --data.")
     names = ("data", *NORMS, "suite", "examples", "image_size", "seed", "batch_size")
     defaults = Recipe(suite="standard", examples=1000)
     if run is not None:
@@ -68,7 +66,7 @@ def _run(arguments: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         if cluster.is_chief:
             if folders.contents(folder) and not (folder / SETTINGS).is_file():
-                raise UsageError(f"{folder} is not empty. Choose another --out.")
+                raise InputError(f"{folder} is not empty. Choose another --out.")
             stack.enter_context(folders.locked(folder))
         import_modules(arguments.imports)
         with cluster.reporting_failures():
@@ -79,6 +77,7 @@ def _evaluate(
     arguments: argparse.Namespace, settings: Recipe, has_radii: bool, cluster: Cluster
 ) -> None:
     import gbn_keras as gbn
+    from gbn_keras.attacks.victim import victim_of
     from gbn_keras.evaluation.evaluate import data_digest
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels
@@ -86,18 +85,23 @@ def _evaluate(
     from training.reporting.assessment import Assessment
     from training.runs.assembly import keras_model
 
+    convention = convention_of(arguments)
     with cluster.strategy.scope():
-        model = load_model(arguments.model)
-        twin = keras_model(arguments.twin) if arguments.twin else None
+        model = load_model(arguments.model, convention)
+        # An export keeps its model's scale and statistics, but not its layout or its outputs.
+        shared = Convention(convention.scale, convention.mean, convention.std)
+        twin = keras_model(arguments.twin, shared) if arguments.twin else None
+        classifier = model.function
     radii = settings.radii if has_radii else model.metadata.threat
     if not radii:
-        raise UsageError(
+        raise InputError(
             f"{model.path} stores no radii. Add --l1, --l2 or --linf, such as --linf 8/255."
         )
     data = data_for(settings.data, settings.image_size, model, need_train=False)
     test = data.test.take(slice(settings.examples))
     images = test.images(slice(None))
-    checked_labels(test.labels, len(images), max(model.predict(images[:1]).size, 2))
+    victim = victim_of(classifier, images.shape[1:], settings.batch_size)
+    checked_labels(test.labels, len(images), victim.num_classes)
 
     folder = arguments.out
     identity = {
@@ -110,6 +114,7 @@ def _evaluate(
         "imports": [
             _file_digest(Path(inspect.getfile(sys.modules[name]))) for name in arguments.imports
         ],
+        "convention": convention.stated or None,
         "release": gbn.__version__,
         "save_examples": arguments.save_examples,
     }
@@ -118,6 +123,8 @@ def _evaluate(
         cluster.say(f"This evaluation is finished: see {folder / 'report.html'}")
         return
     cluster.say(f"Device: {cluster.describe()}. Precision: float32.")
+    if hint := cluster.unused_gpu():
+        cluster.say(hint)
     Assessment(
         folder=folder,
         cluster=cluster,
@@ -131,33 +138,14 @@ def _evaluate(
         batch_size=settings.batch_size,
         saves_examples=arguments.save_examples,
         imports=arguments.imports,
-    ).run(
-        gbn.BlackBox(model.predict) if model.kind == "onnx" else model.function,
-        images,
-        test.labels,
-        twin=twin.function if twin else None,
-        warnings=[] if twin else _hidden_gates(model),
-    )
+        convention=convention,
+    ).run(classifier, images, test.labels, warnings=[], twin=twin.function if twin else None)
     if cluster.is_chief:
         print(folders.listing(folder))
 
 
 def _as_given(argument: Path, model: LoadedModel) -> Path:
     return argument if is_pretrained(argument) else model.path
-
-
-def _hidden_gates(model: LoadedModel) -> list[str]:
-    if model.kind != "keras" and model.metadata.image_shape is None:
-        return [
-            "This export does not say whether it has gates. If it has, they are out of reach and "
-            "the figures are too high: add --twin with its Keras model."
-        ]
-    if model.kind == "keras" or not model.metadata.gating:
-        return []
-    return [
-        "The model has gates, and in an export they are out of reach, so no gate-aware attack ran "
-        "and the figures are too high. Add --twin with its Keras model."
-    ]
 
 
 def _file_digest(path: Path) -> str:
@@ -173,7 +161,7 @@ def _claim(folder: Path, identity: dict[str, Any]) -> bool:
     if (folder / SETTINGS).is_file():
         stored = json.loads((folder / SETTINGS).read_bytes())
         if changed := [key for key, value in identity.items() if stored.get(key) != value]:
-            raise UsageError(
+            raise InputError(
                 f"{folder} holds an evaluation that differs in {', '.join(changed)}. "
                 "Choose another --out."
             )

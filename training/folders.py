@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 
 _LOCK = ".lock"
 
@@ -15,7 +15,7 @@ _LOCK = ".lock"
 def contents(folder: Path) -> list[Path]:
     """Without the lock, and the drafts that a killed writer left."""
     if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file. Give --out a folder.")
+        raise InputError(f"{folder} is a file. Give --out a folder.")
     paths = folder.iterdir() if folder.exists() else ()
     return [path for path in paths if not path.name.startswith((_LOCK, ".partial-"))]
 
@@ -34,11 +34,11 @@ def locked(folder: Path) -> Iterator[None]:
         lock = filelock.FileLock(folder / _LOCK, timeout=0)
         lock.acquire()
     except filelock.Timeout as error:
-        raise UsageError(
+        raise InputError(
             f"Another process is writing to {folder}. Wait for it, or choose another --out."
         ) from error
     except OSError as error:
-        raise UsageError(
+        raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose another --out."
         ) from error
     try:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 
 
 def require_known_format(source: object, version: object, newest: int) -> None:
     if isinstance(version, int) and version > newest:
-        raise UsageError(
+        raise InputError(
             f"{source} has format {version}, and this release reads up to format {newest}. "
             "Upgrade gbn-keras."
         )

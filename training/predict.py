@@ -4,10 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from export.commands import Parser, UsageError, run_command
-from export.loading import add_model_arguments, import_modules, load_model, locate_model
+from export.arguments import add_model_arguments, convention_of, import_modules
+from export.loading import load_model
+from gbn_core.caller import describe_guesses
+from gbn_core.commands import Parser, run_command
+from gbn_core.errors import InputError
+from gbn_core.locating import locate_model
 from training.recipes import Recipe, overridden
 
 BATCH = 64
@@ -23,44 +26,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
+    from scipy import special
 
     from training.data import read_image
-    from training.model_data import image_shape_for, size_for
+    from training.model_data import file_shape_for
 
     locate_model(arguments.model)
     for path in arguments.images:
         if not path.is_file():
-            raise UsageError(f"{path} is not a file. Give the paths of image files.")
+            raise InputError(f"{path} is not a file. Give the paths of image files.")
     wanted = overridden(Recipe(), {"image_size": arguments.image_size}).image_size
+    convention = convention_of(arguments)
     import_modules(arguments.imports)
-    model = load_model(arguments.model)
-    size = size_for(model, wanted)
-    if size is None:
-        raise UsageError(f"{model.path} takes images of any size. Choose one with --image-size.")
-    shape = (*size, image_shape_for(model)[2] or 3)
-
-    probes = model.predict(np.random.default_rng(0).random((8, *shape), "float32").round())
+    model = load_model(arguments.model, convention)
+    shape = file_shape_for(model, wanted)
+    caller = model.caller(shape)
     for at in range(0, len(arguments.images), BATCH):
         paths = arguments.images[at : at + BATCH]
-        outputs = model.predict(np.stack([read_image(path, shape) for path in paths]))
-        for path, row in zip(paths, _probabilities(outputs, probes), strict=True):
+        logits = caller.predict_logits(np.stack([read_image(path, shape) for path in paths]))
+        for path, row in zip(paths, special.softmax(logits, axis=1), strict=True):
+            if np.isnan(row).any():
+                raise InputError(f"{model.path} gives no number for {path}. Check its weights.")
             names = model.metadata.class_names or range(len(row))
             print(f"{path}\t{names[row.argmax()]}\t{row.max():.3f}")
-
-
-def _probabilities(outputs: Any, probes: Any) -> Any:
-    """The outputs on `probes` help to tell whether the model ends in a softmax or sigmoid."""
-    import numpy as np
-    from scipy import special
-
-    seen = np.concatenate([outputs, probes]).reshape(len(outputs) + len(probes), -1)
-    is_bounded = seen.min() >= 0 and seen.max() <= 1
-    outputs = seen[: len(outputs)]
-    if seen.shape[1] == 1:
-        positive = outputs if is_bounded else special.expit(outputs)
-        return np.concatenate([1 - positive, positive], axis=1)
-    is_softmax = is_bounded and np.allclose(seen.sum(1), 1, atol=1e-3)
-    return outputs if is_softmax else special.softmax(outputs, axis=1)
+    if guesses := describe_guesses(caller.summary()):
+        print(guesses, file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from export.commands import Failure, Parser, UsageError, run_command
-from export.loading import add_import_argument, import_modules, is_pretrained
+from export.arguments import add_convention_flags, add_import_argument, import_modules
+from gbn_core.commands import Failure, Parser, run_command
+from gbn_core.errors import InputError
+from gbn_core.locating import is_pretrained
 from training import folders
 from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
@@ -51,8 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--model",
         metavar="M",
-        help=f"{', '.join(BACKBONES + ARCHITECTURES)}; or to fine-tune: a .keras file, run or "
-        "pretrained:mnist",
+        help=f"{', '.join(BACKBONES + ARCHITECTURES)}; or to fine-tune: a .keras or .h5 file, "
+        "run or pretrained:mnist",
     )
     parser.add_argument(
         "--weights",
@@ -90,12 +92,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, metavar="DIR", help="by default a new folder in runs/")
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
     add_import_argument(parser)
+    add_convention_flags(parser)
     return run_command(parser, _run, argv)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.resume and arguments.out is None:
-        raise UsageError("--resume needs the run's folder. Add --out DIR.")
+        raise InputError("--resume needs the run's folder. Add --out DIR.")
     folder = arguments.out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     flags = {key: getattr(arguments, key, None) for key in Recipe.model_fields}
     cluster, began, data = Cluster(), time.monotonic(), None
@@ -104,7 +107,7 @@ def _run(arguments: argparse.Namespace) -> None:
         nonlocal data
         if arguments.resume and not folders.contents(folder):
             if not arguments.recipe and all(value is None for value in flags.values()):
-                raise UsageError(
+                raise InputError(
                     f"There is no run in {folder} to resume. Check the path, or repeat "
                     "the run's recipe and flags."
                 )
@@ -137,7 +140,7 @@ def _agreed(
                 refuse_if_taken(folder, resume)
                 if recipe := choose():
                     stack.enter_context(claimed(folder, recipe))
-        except UsageError:
+        except InputError:
             cluster.from_chief(b"refused")
             raise
         # The other machines follow the chief's recipe, and never touch the folder.

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from gbn_core.errors import InputError
 from gbn_keras.analysis.examples import paired
 from gbn_keras.analysis.features import require_normalization, watch
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 
 
 class Alignment(NamedTuple):

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from gbn_core.errors import InputError
 from gbn_keras.analysis.features import require_normalization
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
@@ -15,7 +16,6 @@ from gbn_keras.attacks import PGD
 from gbn_keras.attacks.base import Network, Problem
 from gbn_keras.attacks.gate_aware import real_logits
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 from gbn_keras.layers.conversion import with_replacements
 from gbn_keras.layers.inspection import gated_layers
 from gbn_keras.layers.routing import routing

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from gbn_core.errors import InputError
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
 from gbn_keras.attacks import PGD, GateFooling
-from gbn_keras.errors import InputError
 from gbn_keras.inputs import expected_shape, float_images
 from gbn_keras.threat import ThreatModel
 

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from gbn_core.errors import InputError
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.inspection import computing_in, trunk_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from gbn_core.errors import InputError
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe
-from gbn_keras.errors import InputError
 
 MOST_FREQUENCIES = 33  # along each axis
 

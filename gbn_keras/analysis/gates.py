@@ -9,7 +9,7 @@ from keras import ops
 
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import checked_victim, require_gates
-from gbn_keras.attacks.victim import Victim, in_batches
+from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.routing import routing
 
@@ -31,5 +31,5 @@ def _shares(victim: Victim, images: np.ndarray) -> np.ndarray:
             victim.logits(points)
         return ops.stack([ops.argmax(gate, axis=-1) for gate in seen.gate_logits], axis=1)
 
-    chosen = in_batches(victim.compiled("gate choices", choices), images)
+    chosen = victim.in_batches("gate choices", choices, images)
     return np.eye(victim.num_domains)[chosen].mean(0)

@@ -7,8 +7,8 @@ from typing import ParamSpec, TypeVar
 
 import keras
 
-from gbn_keras.attacks.victim import keeping_statistics
-from gbn_keras.errors import InputError, require_choice, require_count
+from gbn_core.errors import InputError, require_choice, require_count
+from gbn_keras.calling.measuring import measuring
 from gbn_keras.threat import NORMS, ThreatModel
 
 Arguments = ParamSpec("Arguments")
@@ -28,7 +28,7 @@ def guarded(analysis: Callable[Arguments, Result]) -> Callable[Arguments, Result
         require_choice("norm", given.get("norm", "l1"), NORMS)
         require_count("steps", given.get("steps", 1))
         require_count("seed", given.get("seed", 0), minimum=0)
-        with keeping_statistics(classifier):
+        with measuring(classifier):
             return analysis(*arguments, **options)
 
     return call

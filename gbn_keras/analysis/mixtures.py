@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from gbn_core.errors import InputError
 from gbn_keras.analysis.examples import paired
 from gbn_keras.analysis.features import watch
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe
-from gbn_keras.attacks.victim import keeping_statistics
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
+from gbn_keras.calling.measuring import measuring
 from gbn_keras.threat import ThreatModel
 
 Mixture = Mapping[str, float]
@@ -51,7 +51,7 @@ def accuracy_by_mixture(
     if "clean" not in examples:
         raise InputError('`examples` must hold the "clean" images.')
     for name, mixture in mixtures.items():
-        with keeping_statistics(classifier):
+        with measuring(classifier):
             if mixture is not None:
                 _estimate_statistics(classifier, versions, _weights(mixture, examples))
             probe = Probe(classifier, examples["clean"], y)

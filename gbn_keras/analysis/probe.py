@@ -8,16 +8,17 @@ import keras
 import numpy as np
 from keras import ops
 
+from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.attacks import APGD, Attack, SoftGates, losses
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.attacks.iterative import SAFE_LEAD
-from gbn_keras.attacks.victim import PREDICTION_BATCH, Victim, victim_of
+from gbn_keras.attacks.victim import Victim, victim_of
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
-from gbn_keras.inputs import checked_labels, expected_shape, float_images
+from gbn_keras.calling.wrapped import images_for
+from gbn_keras.inputs import as_floats, checked_labels
 from gbn_keras.threat import ThreatModel
 
 NEVER = np.iinfo("int32").max
@@ -36,7 +37,7 @@ class Course(NamedTuple):
 
 def checked_victim(classifier: keras.Model, images: Any) -> tuple[Victim, np.ndarray]:
     """The victim, and the images flattened."""
-    images = float_images(images, expected_shape(classifier))
+    images = as_floats(images_for(classifier, images))
     return victim_of(classifier, images.shape[1:]), images.reshape(len(images), -1)
 
 
@@ -94,10 +95,10 @@ class Probe:
         )
         parts = [
             run(
-                Problem(*(values[at : at + PREDICTION_BATCH] for values in problem)),
+                Problem(*(values[at : at + self.victim.batch_size] for values in problem)),
                 np.int32((attack.seed + at) % 2**31),
             )
-            for at in range(0, len(zeros), PREDICTION_BATCH)
+            for at in range(0, len(zeros), self.victim.batch_size)
         ]
         steps, first_wrong, last = (
             np.concatenate(list(map(ops.convert_to_numpy, column)))

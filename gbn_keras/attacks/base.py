@@ -7,10 +7,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from gbn_keras.attacks.victim import Victim, keeping_statistics, victim_of
+from gbn_core.errors import InputError, require_choice, require_count
+from gbn_keras.attacks.victim import Victim, victim_of
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice, require_count
-from gbn_keras.inputs import checked_labels, expected_shape, float_images
+from gbn_keras.calling.measuring import measuring
+from gbn_keras.calling.wrapped import as_classifier, images_for
+from gbn_keras.inputs import as_floats, checked_labels
 from gbn_keras.threat import NORMS, Norm
 from gbn_keras.threat.model import checked_radius
 
@@ -63,7 +65,7 @@ class Attack(ABC):
         restarts: Independent runs.
         early_stop: Whether to stop spending on an example once it is misclassified.
         seed: The same seed and input give the same output.
-        batch_size: The most examples attacked at once.
+        batch_size: The most images that the model is given at once.
     """
 
     norm: str
@@ -101,18 +103,23 @@ class Attack(ABC):
         """For each image, the most misleading one found within the radius and [0, 1], as float32.
 
         Args:
-            classifier: A Keras model that returns logits or probabilities.
+            classifier: Anything that `gbn.wrap` takes or returns.
             images: Channels-last, float in [0, 1] or uint8.
             labels: Class numbers, or one-hot.
         """
         if lack := self.unavailable():
             raise InputError(f"{type(self).__name__} {lack}.")
-        images = float_images(images, expected_shape(classifier))
-        with keeping_statistics(classifier):
-            victim = victim_of(classifier, images.shape[1:])
+        classifier = as_classifier(classifier)
+        images = as_floats(images_for(classifier, images))
+        with measuring(classifier):
+            victim = victim_of(classifier, images.shape[1:], self.batch_size)
+            victim.confirm_copy(images)
             labels = checked_labels(labels, len(images), victim.num_classes)
             if self.access != "black-box" and not victim.is_differentiable:
-                raise InputError(f"{type(self).__name__} needs gradients. Use a black-box attack.")
+                raise InputError(
+                    f"{type(self).__name__} needs gradients, and the model gives none: "
+                    f"{victim.attacked.obstacle}. Use a black-box attack."
+                )
             if self.access == "gate-aware" and not victim.num_domains:
                 raise InputError(f"{type(self).__name__} needs a classifier with gated layers.")
             found = self.run(victim, images.reshape(len(images), -1), labels, lambda share: None)

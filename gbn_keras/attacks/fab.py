@@ -7,9 +7,10 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks import losses
+from gbn_keras.attacks.ascent import ascent
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.iterative import IterativeAttack, likeliest_rivals
-from gbn_keras.attacks.victim import Victim, ascent
+from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
 from gbn_keras.threat import Norm
 from gbn_keras.threat.solvers import TINY, row_max, row_sum

@@ -5,7 +5,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -54,6 +54,10 @@ class IterativeAttack(Attack):
     def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
         """`Problem.aim` for each run of one restart."""
         return [np.zeros_like(labels)]
+
+    def within(self, batch_size: int) -> Self:
+        """The attack, set to give the model no more images at once than this."""
+        return dataclasses.replace(self, batch_size=min(self.batch_size, batch_size))
 
     def has_given_up(self, state: Any) -> Tensor | None:
         """Examples on which further steps of this run are useless."""
@@ -116,6 +120,7 @@ class _Search:
         labels: np.ndarray,
         on_progress: OnProgress,
     ) -> None:
+        attack = attack.within(victim.batch_size)
         self.attack, self.victim, self.on_progress = attack, victim, on_progress
         self.images, self.labels = images, labels
         self.logits = victim.predict_logits(images)

@@ -7,13 +7,12 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem, Trial
-from gbn_keras.attacks.iterative import IterativeAttack
-from gbn_keras.attacks.sampling import margin_at, sum_over_samples
+from gbn_keras.attacks.sampling import SamplingAttack, margin_at, sum_over_samples
 from gbn_keras.backend import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class NAttack(IterativeAttack):
+class NAttack(SamplingAttack):
     """Moves a Gaussian in tanh space towards its most misleading samples.
 
     Args:
@@ -27,7 +26,6 @@ class NAttack(IterativeAttack):
     samples: int = 300
     sigma: float = 0.1
     step_size: float = 0.008
-    batch_size: int = 8
 
     norms = ("linf", "l2")
     access = "black-box"
@@ -62,7 +60,9 @@ class NAttack(IterativeAttack):
         logits = network.logits(point)
         baseline = losses.margin(logits, problem.labels)[:, None]
         pixels = state.shape[1]
-        totals = sum_over_samples(terms, (pixels, pixels, 1, 1), problem, state, self.samples, seed)
+        totals = sum_over_samples(
+            terms, (pixels, pixels, 1, 1), problem, state, self.samples, self.copies, seed
+        )
         weighted_noise, noise, gain, square = (total / self.samples for total in totals)
         spread = ops.sqrt(ops.relu(square - ops.square(gain))) + 1e-18
         mean = state + self.step_size / self.sigma * (weighted_noise - gain * noise) / spread

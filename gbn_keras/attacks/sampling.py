@@ -1,6 +1,8 @@
 """Querying many points around each example without holding them all in memory."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import keras
 from keras import ops
@@ -8,9 +10,22 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem
+from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
 
 MOST_COPIES = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingAttack(IterativeAttack):
+    """An attack whose batches hold several copies of each example."""
+
+    copies: int = field(default=MOST_COPIES, repr=False)
+
+    def within(self, batch_size: int) -> Self:
+        limit = min(self.batch_size, batch_size)
+        copies = min(self.copies, limit)
+        return replace(self, copies=copies, batch_size=limit // copies)
 
 
 def sum_over_samples(
@@ -19,13 +34,14 @@ def sum_over_samples(
     problem: Problem,
     point: Tensor,
     samples: int,
+    most_copies: int,
     seed: Tensor,
 ) -> tuple[Tensor, ...]:
     """Calls `function(problem, point, seed)` on `samples` copies of each example, a few at a time.
 
     It returns one `(rows, width)` tensor for each of `widths`; each is summed over the copies.
     """
-    copies = max(size for size in range(1, MOST_COPIES + 1) if samples % size == 0)
+    copies = max(size for size in range(1, most_copies + 1) if samples % size == 0)
     copied, points = keras.tree.map_structure(
         lambda values: ops.tile(values, (copies, *[1] * (len(values.shape) - 1))), (problem, point)
     )

@@ -7,13 +7,12 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks.adam import Adam, adam_direction, fresh_adam
 from gbn_keras.attacks.base import Network, Problem, Trial
-from gbn_keras.attacks.iterative import IterativeAttack
-from gbn_keras.attacks.sampling import margin_at, sum_over_samples
+from gbn_keras.attacks.sampling import SamplingAttack, margin_at, sum_over_samples
 from gbn_keras.backend import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class SPSA(IterativeAttack):
+class SPSA(SamplingAttack):
     """Adam on the margin's gradient, estimated from pairs of opposite random probes.
 
     Args:
@@ -27,7 +26,6 @@ class SPSA(IterativeAttack):
     samples: int = 8192
     step_size: float = 0.01
     probe: float = 0.01
-    batch_size: int = 8
 
     norms = ("linf", "l2")
     access = "black-box"
@@ -63,7 +61,9 @@ class SPSA(IterativeAttack):
 
         point, adam = state
         pairs = max(self.samples // 2, 1)
-        (estimate,) = sum_over_samples(slope, point.shape[1:], problem, point, pairs, seed)
+        (estimate,) = sum_over_samples(
+            slope, point.shape[1:], problem, point, pairs, self.copies, seed
+        )
         direction, adam = adam_direction(adam, estimate)
         moved = point + self.step_size * direction
         point = self.geometry.project(moved, problem.images, problem.radius)

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 from keras import ops
 
+from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.apgd import TargetedAPGD
 from gbn_keras.attacks.base import Network, OnProgress, Outcome, Problem
 from gbn_keras.attacks.gate_aware import USUAL_LOGIT_SCALE, real_logits, softening
-from gbn_keras.attacks.victim import Victim, in_batches
+from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 from gbn_keras.layers.routing import Routing, routing
 
 
@@ -58,7 +58,7 @@ class GateEvasion(TargetedAPGD):
             return ops.stack([ops.argmax(gate, axis=-1) for gate in _real_gates(seen)], axis=1)
 
         radius = np.full((len(images), 1), self.radius, "float32")
-        chosen = in_batches(victim.compiled(("noise", self.norm), choices), images, radius)
+        chosen = victim.in_batches(("noise", self.norm), choices, images, radius)
         return int(np.bincount(chosen.ravel()).argmax())
 
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:

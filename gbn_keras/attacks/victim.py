@@ -1,237 +1,137 @@
 """A classifier as attacks see it: flattened images in, float32 logits out."""
 
-import contextlib
-import threading
+import copy
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from gbn_core.caller import BATCH_SIZE
+from gbn_core.source import in_pieces
 from gbn_keras import backend
+from gbn_keras.attacks.ascent import ascent
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
-from gbn_keras.layers.fast_paths import fast_inference
-from gbn_keras.layers.inspection import computing_in, gated_layers
+from gbn_keras.calling.adapter import Adapter
+from gbn_keras.calling.keras_model import KerasSource
+from gbn_keras.calling.working_copy import WorkingCopy, are_alike
+from gbn_keras.calling.wrapped import parts_of
+from gbn_keras.layers.inspection import gated_layers
 from gbn_keras.layers.routing import routing
-from gbn_keras.threat.solvers import without_nan
 
-PREDICTION_BATCH = 128
 MOST_COMPILED_FUNCTIONS = 128
-
-# Layers are switched to float32 and to their fast paths while they are called or traced.
-_layers_in_use = threading.RLock()
-
-
-class BlackBox:
-    """A classifier that can only be queried, such as an ONNX Runtime session.
-
-    Args:
-        predict: From a float32 NumPy batch of images to its logits or probabilities.
-    """
-
-    def __init__(self, predict: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.predict = predict
-        self._width = 0
-
-    def __call__(self, images: Tensor) -> Tensor:
-        if not self._width:
-            self._width = self._query(np.zeros((1, *images.shape[1:]), "float32")).shape[1]
-        return backend.call_host(self._query, images, self._width)
-
-    def _query(self, images: np.ndarray) -> np.ndarray:
-        return np.asarray(self.predict(np.asarray(images)), "float32").reshape(len(images), -1)
-
-
-def to_logits(outputs: Tensor, are_probabilities: bool) -> Tensor:
-    """Float32 logits for at least two classes, from whatever a classifier ends in."""
-    source, _ = backend.before_activation(outputs)
-    values = ops.cast(outputs if source is None else source, "float32")
-    if len(values.shape) == 1:
-        values = values[:, None]
-    is_binary = values.shape[-1] == 1
-    if are_probabilities and source is None:
-        values = ops.concatenate([1 - values, values], axis=-1) if is_binary else values
-        return ops.log(ops.maximum(values, 1e-37))
-    return ops.concatenate([ops.zeros_like(values), values], axis=-1) if is_binary else values
+COMPARED_IMAGES = 64
 
 
 class Victim:
-    """Wraps a classifier, which the caller keeps alive.
+    """Stands for a classifier, which the caller keeps alive.
 
     Attributes:
-        output_kind: What the classifier returns: `"logits"`, `"softmax"` or `"sigmoid"`.
-        has_exact_logits: False if they are the logarithm of probabilities, which can underflow.
+        real: Calls the real model, uncompiled. It shares nothing with the attacks' traces.
+        attacked: Calls what the attacks follow, which may be a copy.
         num_domains: Branches in its gated layers, or 0 if it has none that can be reached.
     """
 
-    def __init__(self, classifier: Any, image_shape: tuple[int, ...]) -> None:
-        self._classifier = weakref.ref(classifier)
-        self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-        self.is_layer = isinstance(classifier, keras.Layer)
+    def __init__(self, classifier: Any, image_shape: tuple[int, ...], batch_size: int) -> None:
         self.image_shape = image_shape
-        self.is_differentiable = not isinstance(classifier, BlackBox)
-        noise = np.random.default_rng(0).random((6, int(np.prod(image_shape))), "float32")
-        self.probes = np.concatenate([noise, noise.round(), 0 * noise[:1], 0 * noise[:1] + 1])
-        # The first call builds the classifier, and would fix the routing of a traced function.
-        self.real_outputs(self.probes[:1])
+        self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
+        self.real = Adapter(*parts_of(classifier), image_shape, batch_size)
+        self.real.settle()
+        self.attacked, self._working_copy = copy.copy(self.real), None
+        self.probes = self.real.probes.reshape(len(self.real.probes), -1)
+        self.num_classes = self.real.reading.num_classes
+        if isinstance(source := self.real.source, KerasSource):
+            self._working_copy = WorkingCopy(source, self.real.first_inputs(self.real.layout))
+            self.real.source = self._working_copy.judged
+            self.attacked.source = self._working_copy.attacked
         with routing() as seen:
             self.real_outputs(self.probes[:1])
-        self.num_domains = max((gate.shape[-1] for gate in seen.gate_logits), default=0)
-        self.num_gates = len(seen.gate_logits)
-        self._inspect_outputs()
+        gates = seen.gate_logits if source.shows_gates and self.is_differentiable else []
+        self.num_domains = max((gate.shape[-1] for gate in gates), default=0)
+        # Traced now, it is at least as old as any other trace when `is_stale` asks it.
+        self.predict_logits(self.probes[:1])
 
-    def _outputs(self, images: Tensor) -> Tensor:
-        classifier: Any = self._classifier()
-        images = ops.reshape(images, (-1, *self.image_shape))
-        if self.is_layer:
-            with _layers_in_use, computing_in(classifier, "float32"):
-                outputs = classifier(images, training=False)
-        else:
-            outputs = classifier(images)
-        outputs = keras.tree.flatten(outputs)
-        if len(outputs) != 1 or len(outputs[0].shape) > 2:
-            raise InputError(
-                "The classifier must have one output, of shape (batch, classes); got shapes "
-                f"{[tuple(output.shape) for output in outputs]}."
-            )
-        return outputs[0]
+    @property
+    def batch_size(self) -> int:
+        """The most images that the model is given at once."""
+        return self.real.batch_size
 
-    def real_outputs(self, images: np.ndarray) -> np.ndarray:
-        """From the classifier itself, uncompiled. It shares nothing with the attacks' traces."""
-        outputs = in_batches(lambda batch: self._outputs(ops.convert_to_tensor(batch)), images)
-        return outputs.reshape(len(images), -1)
+    @property
+    def is_differentiable(self) -> bool:
+        return self.attacked.obstacle is None
 
-    def _inspect_outputs(self) -> None:
-        seen = {}
+    def limited_to(self, batch_size: int) -> "Victim":
+        """The same victim and compiled functions, under another `batch_size`."""
+        limited = copy.copy(self)
+        limited.real = copy.copy(self.real)
+        limited.real.batch_size = batch_size
+        return limited
 
-        def trace(images: Tensor) -> Tensor:
-            outputs = self._outputs(images)
-            source, seen["is_known"] = backend.before_activation(outputs)
-            seen["is_activated"] = source is not None
-            return outputs
-
-        self._first_trace = self._compile(trace)
-        outputs = in_batches(self._first_trace, self.probes).reshape(len(self.probes), -1)
-        self.has_one_output = outputs.shape[1] == 1
-        self.num_classes = max(outputs.shape[1], 2)
-        is_softmax = not self.has_one_output and np.allclose(outputs.sum(1), 1, atol=1e-3)
-        is_activated = seen["is_activated"]
-        if not seen["is_known"]:
-            if self.has_one_output and _are_probabilities(outputs):
-                # Far outside the box a logit leaves [0, 1], and a probability does not.
-                outputs = self.real_outputs(1000 * (self.probes - 0.5))
-            is_activated = _are_probabilities(outputs) and (self.has_one_output or is_softmax)
-        self.output_kind = ("softmax" if is_softmax else "sigmoid") if is_activated else "logits"
-        self.has_exact_logits = seen["is_known"] or not is_activated
+    def confirm_copy(self, images: np.ndarray) -> None:
+        """Gives up a translation's gradients if it disagrees with the original on these images."""
+        checker = copy.copy(self.attacked)
+        checker.batch_size = self.batch_size
+        if self.is_differentiable and (found := checker.disagreement(images[:COMPARED_IMAGES])):
+            self.attacked.obstacle = found
+            self._compiled.clear()
 
     def is_stale(self) -> bool:
         """Whether the classifier has changed in a way that its traces have not followed."""
-        traced = in_batches(self._first_trace, self.probes[5:7]).reshape(2, -1)
-        return not are_alike(traced, self.real_outputs(self.probes[5:7]))
+        if self._working_copy is not None and not self._working_copy.follow():
+            return True
+        if not self.real.source.shows_gates:  # Other frameworks' models are never in a trace.
+            return False
+        traced = self.attacked.own_outputs(self.predict_logits(self.probes[5:7]))
+        return not are_alike(ops.convert_to_numpy(traced), self.real_outputs(self.probes[5:7]))
 
     def logits(self, images: Tensor) -> Tensor:
-        with contextlib.ExitStack() as stack:
-            if self.is_layer:
-                stack.enter_context(_layers_in_use)
-                stack.enter_context(fast_inference(self._classifier()))
-            return to_logits(self._outputs(images), self.output_kind != "logits")
+        return self.attacked.logits(ops.reshape(images, (-1, *self.image_shape)))
 
     def climb(self, attack: Any, problem: Any, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return ascent(lambda at: attack.objective(self, problem, at), point)
 
     def predict_logits(self, images: np.ndarray) -> np.ndarray:
-        return in_batches(self.compiled("logits", self.logits), images)
+        return self.in_batches("logits", self.logits, images)
+
+    def real_outputs(self, images: np.ndarray) -> np.ndarray:
+        return self.real.outputs(images.reshape(-1, *self.image_shape))
 
     def decisions(self, images: np.ndarray) -> np.ndarray:
         """The class that the real model gives each image; -1 where its output is not finite."""
-        outputs = self.real_outputs(images)
-        if self.has_one_output:
-            classes = outputs[:, 0] > (0.5 if self.output_kind == "sigmoid" else 0)
-        else:
-            classes = outputs.argmax(1)
-            is_tied = (outputs == outputs.max(1, keepdims=True)).sum(1) > 1
-            if self.output_kind == "sigmoid" and is_tied.any():
-                # Saturated sigmoids tie at 1, and would hide every attack on their logits.
-                classes[is_tied] = self.predict_logits(images[is_tied]).argmax(1)
-        is_usable = ~np.isnan(outputs).any(1) & np.isfinite(outputs.max(1))
-        return np.where(is_usable, classes, -1).astype("int32")
+        reading, outputs = self.real.reading, self.real_outputs(images)
+        classes = reading.classes(outputs)
+        is_tied = (outputs == outputs.max(1, keepdims=True)).sum(1) > 1
+        if reading.returns == "probabilities" and not reading.sums_to_one and is_tied.any():
+            # Saturated sigmoids tie at 1, and would hide every attack on their logits.
+            classes[is_tied] = self.predict_logits(images[is_tied]).argmax(1)
+        return classes
 
     def compiled(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, compiled once for each `key`, which must cover all that it closes over."""
         if key not in self._compiled:
-            self._compiled[key] = self._compile(function)
+            self._compiled[key] = backend.compile_function(function, self.attacked.source.variables)
             if len(self._compiled) > MOST_COMPILED_FUNCTIONS:
                 self._compiled.popitem(last=False)
         self._compiled.move_to_end(key)
         return self._compiled[key]
 
-    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        classifier: Any = self._classifier()
-        return backend.compile_function(function, classifier.variables if self.is_layer else ())
+    def in_batches(
+        self, key: Hashable, function: Callable[..., Tensor], *arrays: np.ndarray
+    ) -> np.ndarray:
+        run = self.compiled(key, function)
+        return in_pieces(lambda *rows: ops.convert_to_numpy(run(*rows)), self.batch_size, *arrays)
 
-
-def _are_probabilities(outputs: np.ndarray) -> bool:
-    return not ((outputs < 0) | (outputs > 1 + 1e-6)).any()
-
-
-def are_alike(outputs: np.ndarray, others: np.ndarray) -> bool:
-    """Equal up to float32 rounding."""
-    tolerance = 1e-4 * np.abs(np.nan_to_num(outputs, posinf=0, neginf=0)).max()
-    return outputs.shape == others.shape and np.allclose(
-        outputs, others, rtol=0, atol=tolerance, equal_nan=True
-    )
-
-
-@contextlib.contextmanager
-def keeping_statistics(*classifiers: Any) -> Iterator[None]:
-    """Undoes the updates of a model that calls a layer with `training=True` regardless."""
-    saved = [
-        (weight, weight.numpy())
-        for classifier in classifiers
-        if isinstance(classifier, keras.Layer)
-        for weight in classifier.non_trainable_weights
-    ]
-    try:
-        yield
-    finally:
-        for weight, before in saved:
-            if not np.array_equal(weight.numpy(), before):
-                weight.assign(before)
-
-
-def in_batches(function: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
-    return np.concatenate(
-        [
-            ops.convert_to_numpy(function(*(array[at : at + PREDICTION_BATCH] for array in arrays)))
-            for at in range(0, len(arrays[0]), PREDICTION_BATCH)
-        ]
-    )
-
-
-def ascent(objective: Callable[[Tensor], Any], point: Tensor) -> tuple[Tensor, Tensor, Any]:
-    """For `objective(point) -> (losses, extra)`: the finite gradient, the losses and `extra`."""
-
-    def with_losses(point: Tensor) -> tuple[Tensor, Any]:
-        losses, extra = objective(point)
-        return losses, (losses, extra)
-
-    gradient, (losses, extra) = backend.input_gradient(with_losses, point)
-    return _finite(gradient), losses, extra
-
-
-_finite = backend.fused(without_nan)
 
 _victims: "weakref.WeakKeyDictionary[Any, tuple[Hashable, Victim]]" = weakref.WeakKeyDictionary()
 
 
-def victim_of(classifier: Any, image_shape: tuple[int, ...]) -> Victim:
+def victim_of(
+    classifier: Any, image_shape: tuple[int, ...], batch_size: int = BATCH_SIZE
+) -> Victim:
     """The classifier's victim, whose compiled attacks last as long as the classifier does."""
-    if not callable(classifier):
-        raise InputError(f"Expected a Keras classifier; got {type(classifier).__name__}.")
 
     def structure() -> Hashable:
         """What can change without showing on a probe."""
@@ -241,7 +141,7 @@ def victim_of(classifier: Any, image_shape: tuple[int, ...]) -> Victim:
         return image_shape, gatings, tuple(map(id, classifier.variables))
 
     known, victim = _victims.get(classifier, (None, None))
-    if victim is None or known != structure() or victim.is_stale():
-        victim = Victim(classifier, image_shape)
+    if victim is None or known != structure() or victim.limited_to(batch_size).is_stale():
+        victim = Victim(classifier, image_shape, batch_size)
         _victims[classifier] = structure(), victim
-    return victim
+    return victim.limited_to(batch_size)

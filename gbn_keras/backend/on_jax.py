@@ -8,6 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
+
+from gbn_core.endings import Ending
 
 Function = Callable[..., Any]
 
@@ -84,13 +87,50 @@ def normal(shape: Any, seed: jax.Array) -> jax.Array:
     return jax.random.normal(seed, shape)
 
 
-def before_activation(outputs: jax.Array) -> tuple[None, bool]:
-    return None, False
+def before_activation(outputs: jax.Array) -> None:
+    return None
 
 
-def call_host(function: Function, inputs: jax.Array, width: int) -> jax.Array:
-    shape = jax.ShapeDtypeStruct((inputs.shape[0], width), jnp.float32)
-    return jax.pure_callback(function, shape, inputs)
+def ending(function: Function, inputs: Any) -> Ending:
+    return "unknown"
+
+
+def traced_ending(images: Any, outputs: Any) -> Ending:
+    return "unknown"
+
+
+def call_host(
+    function: Function, inputs: jax.Array, width: int, gradient: Function | None = None
+) -> jax.Array:
+    def on_host(work: Function, shape: tuple[int, ...], *arrays: jax.Array) -> jax.Array:
+        result = jax.ShapeDtypeStruct(shape, jnp.float32)
+        return jax.pure_callback(lambda *given: work(*map(np.asarray, given)), result, *arrays)
+
+    def backward(inputs: jax.Array, upstream: jax.Array) -> tuple[jax.Array]:
+        if gradient is None:
+            return (jnp.zeros_like(inputs),)
+        return (on_host(gradient, inputs.shape, inputs, upstream),)
+
+    call = jax.custom_vjp(lambda inputs: on_host(function, (len(inputs), width), inputs))
+    call.defvjp(lambda inputs: (call(inputs), inputs), backward)
+    return call(inputs)
+
+
+def true_float32() -> Any:
+    return jax.default_matmul_precision("float32")
+
+
+def require(condition: jax.Array, message: str) -> None:
+    # As under XLA on TensorFlow, a compiled step cannot stop.
+    return
+
+
+def reporting_requirements() -> Any:
+    return contextlib.nullcontext()
+
+
+def is_on_cpu() -> bool:
+    return False
 
 
 def uses_cpu_kernels() -> bool:

@@ -1,6 +1,8 @@
 """The backend functions on TensorFlow."""
 
+import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +11,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from gbn_core.endings import IMAGES, Ending, ending_of
+from gbn_core.errors import InputError
+from gbn_keras.backend.onednn import repair_kernel_gradients
+
+repair_kernel_gradients()
+
 Function = Callable[..., Any]
+
+_RESHAPING = ("Reshape", "Squeeze", "ExpandDims")
+_REQUIRED = "<required>"
 
 # Tracing switches layers to float32 and to their fast paths, so threads take turns.
 _tracing = threading.RLock()
@@ -95,6 +106,11 @@ def weight_gradients(
 def apply_gradients(
     optimizer: keras.Optimizer, gradients: Sequence[tf.Tensor], weights: Sequence[keras.Variable]
 ) -> None:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and replica_count() > 1:
+        # It looks for an overflow on the first replica alone, so that one must show them all.
+        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in gradients])
+        overflows = sum_over_replicas(1 - tf.cast(is_finite, "float32"))
+        gradients = [tf.where(overflows > 0, math.nan, gradients[0]), *gradients[1:]]
     optimizer.apply(gradients, weights)
 
 
@@ -118,27 +134,92 @@ def normal(shape: Any, seed: tf.Tensor) -> tf.Tensor:
     return tf.random.stateless_normal(shape, seed)
 
 
-def before_activation(outputs: tf.Tensor) -> tuple[tf.Tensor | None, bool]:
-    """What a final softmax or sigmoid was given, if any; and whether the graph could tell."""
+def before_activation(outputs: tf.Tensor) -> tf.Tensor | None:
+    """What a final softmax or sigmoid was given, if that can be reached."""
     if not tf.is_symbolic_tensor(outputs):
-        return None, False
-    operation = outputs.op
-    while operation.type in ("Identity", "Cast", "EnsureShape"):
+        # Keras leaves it there for its own losses.
+        return getattr(outputs, "_keras_logits", None)
+    operation, is_reshaped = outputs.op, False
+    while operation.type in ("Identity", "Cast", "EnsureShape", *_RESHAPING):
+        is_reshaped |= operation.type in _RESHAPING
         operation = operation.inputs[0].op
-    if operation.type in ("Softmax", "Sigmoid"):
-        return operation.inputs[0], True
-    return None, operation.type in ("BiasAdd", "MatMul")
+    if operation.type == "Softmax" and is_reshaped:
+        return tf.nn.log_softmax(operation.inputs[0])
+    return operation.inputs[0] if operation.type in ("Softmax", "Sigmoid") else None
 
 
-def call_host(function: Function, inputs: tf.Tensor, width: int) -> tf.Tensor:
-    """Calls a NumPy function from the graph. It returns `width` float32 numbers an example."""
-    outputs = tf.numpy_function(function, [inputs], tf.float32, stateful=False)
-    return tf.ensure_shape(tf.stop_gradient(outputs), [inputs.shape[0], width])
+def ending(function: Function, inputs: Any) -> Ending:
+    """How `function` computes its result from a batch like `inputs`."""
+    spec = _with_any_batch_size(tf.convert_to_tensor(inputs))
+    with _tracing:
+        traced = tf.function(function, autograph=False).get_concrete_function(spec)
+    return traced_ending(traced.inputs[0], traced.outputs[0])
+
+
+def traced_ending(images: tf.Tensor, outputs: tf.Tensor) -> Ending:
+    def describe(tensor: tf.Tensor) -> tuple[str, list[tf.Tensor]]:
+        return IMAGES if tensor is images else tensor.op.type, list(tensor.op.inputs)
+
+    return ending_of(outputs, describe)
+
+
+def call_host(
+    function: Function, inputs: tf.Tensor, width: int, gradient: Function | None = None
+) -> tf.Tensor:
+    """Calls a NumPy function from the graph. It returns `width` float32 numbers an example.
+
+    Args:
+        gradient: From the inputs and the gradient in the outputs to that in the inputs.
+    """
+
+    @tf.custom_gradient
+    def call(inputs: tf.Tensor) -> tuple[tf.Tensor, Function]:
+        def backward(upstream: tf.Tensor) -> tf.Tensor:
+            if gradient is None:
+                return tf.zeros_like(inputs)
+            found = tf.numpy_function(gradient, [inputs, upstream], tf.float32, stateful=False)
+            return tf.ensure_shape(found, inputs.shape)
+
+        outputs = tf.numpy_function(function, [inputs], tf.float32, stateful=False)
+        return tf.ensure_shape(outputs, [inputs.shape[0], width]), backward
+
+    return call(tf.convert_to_tensor(inputs))
+
+
+@contextlib.contextmanager
+def true_float32() -> Iterator[None]:
+    """Recent GPUs otherwise multiply in TensorFloat-32, which keeps 10 bits of 23."""
+    was_on = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_on)
+
+
+def require(condition: tf.Tensor, message: str) -> None:
+    """Stops a compiled step, unless XLA compiled it. `reporting_requirements` gives the message."""
+    tf.debugging.Assert(condition, [f"{_REQUIRED}{message}{_REQUIRED}"])
+
+
+@contextlib.contextmanager
+def reporting_requirements() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        if _REQUIRED not in error.message:
+            raise
+        raise InputError(error.message.split(_REQUIRED)[-2]) from None
+
+
+def is_on_cpu() -> bool:
+    """Whether work runs on a CPU, one kernel at a time."""
+    return not tf.config.get_visible_devices("GPU")
 
 
 def uses_cpu_kernels() -> bool:
     """Whether a graph is being traced that will run on a CPU, one kernel at a time."""
-    return not tf.executing_eagerly() and not tf.config.get_visible_devices("GPU")
+    return not tf.executing_eagerly() and is_on_cpu()
 
 
 def has_spare_cores() -> bool:
@@ -147,7 +228,7 @@ def has_spare_cores() -> bool:
     threads = tf.config.threading.get_intra_op_parallelism_threads() or int(
         os.environ.get("TF_NUM_INTRAOP_THREADS") or 0
     )
-    return (threads or cores or 1) > 1 and not tf.config.get_visible_devices("GPU")
+    return (threads or cores or 1) > 1 and is_on_cpu()
 
 
 def add_bias(features: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:

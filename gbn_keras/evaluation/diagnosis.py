@@ -5,11 +5,12 @@ import math
 import numpy as np
 from keras import ops
 
+from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.attacks import PGD, losses
-from gbn_keras.attacks.victim import Victim, are_alike, in_batches
+from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
+from gbn_keras.calling.working_copy import are_alike
 from gbn_keras.evaluation.report import AttackResult
 from gbn_keras.evaluation.suites import ONE_STEP
 from gbn_keras.layers.routing import routing
@@ -28,8 +29,9 @@ def model_warnings(victim: Victim, images: np.ndarray, clean: float) -> list[str
     if clean <= min(2 / victim.num_classes, 1 / victim.num_classes + 0.1):
         warnings.append(
             f"Clean accuracy is {clean:.0%}, near chance. The input scale may be wrong: images are "
-            "given in [0, 1], so a model that expects 0 to 255 or standardised pixels needs that "
-            "step inside it. Check the order of the classes too."
+            "given in [0, 1], so for a model that expects 0 to 255 or standardised pixels, give "
+            "gbn.wrap its `scale`, `mean` and `std` (--scale, --mean, --std). Check the "
+            "order of the classes too."
         )
     images = np.resize(images, (PROBED_EXAMPLES, images.shape[1]))
     first, *others = (victim.real_outputs(images) for _ in range(3))
@@ -38,14 +40,31 @@ def model_warnings(victim: Victim, images: np.ndarray, clean: float) -> list[str
             "The model is random: the same image gives different outputs. One pass cannot judge "
             "it, and attacks that average over its randomness may lower the figures."
         )
-    elif not are_alike(
-        first, victim.real_outputs(np.concatenate([images, victim.probes]))[: len(first)]
-    ):
+    elif not are_alike(first, victim.real_outputs(np.concatenate([victim.probes[:1], images]))[1:]):
         warnings.append(
             "An image's output depends on the others in its batch, as when batch normalization "
             "is called with training=True. The figures hold for these batches only."
         )
     return warnings
+
+
+def absent_classes(labels: np.ndarray, num_classes: int) -> tuple[list[str], list[str]]:
+    """Warnings and notes. It is a note where so few images would lack that many by chance."""
+    present = len(np.unique(labels))
+    if present == num_classes:
+        return [], []
+    absent = np.setdiff1d(np.arange(num_classes), labels).tolist()
+    listing = ", ".join(map(str, absent[:10])) + (", ..." if len(absent) > 10 else "")
+    said = (
+        f"The images cover {present} of the model's {num_classes} classes, so the figures say "
+        f"nothing of class {listing}."
+    )
+    log_chance = math.log(math.comb(num_classes, present)) + len(labels) * math.log(
+        present / num_classes
+    )
+    if log_chance > math.log(0.01):
+        return [], [said]
+    return [f"{said} If the test set is sorted by class, shuffle it or attack all of it."], []
 
 
 def twin_warnings(judge: Victim, twin: Victim, images: np.ndarray) -> list[str]:
@@ -88,7 +107,7 @@ def gradient_warnings(victim: Victim, images: np.ndarray, labels: np.ndarray) ->
         return ops.where(is_finite, ops.max(ops.abs(gradient), axis=1), np.nan)
 
     warnings = []
-    peaks = in_batches(victim.compiled("peak gradient", peak_gradient), images, labels)
+    peaks = victim.in_batches("peak gradient", peak_gradient, images, labels)
     counts = {
         "zero": (peaks == 0).sum(),
         "below 1e-8": ((peaks > 0) & (peaks < 1e-8)).sum(),
@@ -159,5 +178,5 @@ def mean_routing(victim: Victim, images: np.ndarray) -> list[list[float]]:
         margins = [[(0, 0), (0, victim.num_domains - gate.shape[-1])] for gate in gates]
         return ops.concatenate(list(map(ops.pad, map(ops.softmax, gates), margins)), axis=1)
 
-    means = in_batches(victim.compiled("routing", probabilities), images).mean(0)
+    means = victim.in_batches("routing", probabilities, images).mean(0)
     return np.nan_to_num(means).reshape(-1, victim.num_domains).astype(float).round(4).tolist()

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras import backend
 from gbn_keras.attacks.iterative import IterativeAttack
-from gbn_keras.attacks.victim import Victim, keeping_statistics, victim_of
-from gbn_keras.errors import InputError, require_choice, require_count
+from gbn_keras.attacks.victim import Victim, victim_of
+from gbn_keras.calling.measuring import measuring
+from gbn_keras.calling.wrapped import as_classifier, images_for
 from gbn_keras.evaluation import diagnosis
 from gbn_keras.evaluation.campaign import Assignment, Campaign, Forgetful, Journal
 from gbn_keras.evaluation.progress import progress_bar
 from gbn_keras.evaluation.report import Report
 from gbn_keras.evaluation.suites import SUITES, Stage, Suite
-from gbn_keras.inputs import checked_labels, expected_shape, float_images
+from gbn_keras.inputs import as_floats, checked_labels
 from gbn_keras.threat import ThreatModel
 
 
@@ -34,14 +36,14 @@ def evaluate(
     """Attacks the images in each norm of `threat`. One counts only if it survives every attack.
 
     Args:
-        classifier: Any Keras classifier that returns logits or probabilities, a differentiable
-            function, or a `gbn.BlackBox`, which gets the black-box attacks.
+        classifier: Anything that `gbn.wrap` takes or returns. One without gradients, such as a
+            `gbn.BlackBox`, gets the black-box attacks.
         x: Channels-last images, float in [0, 1] or uint8.
         y: Class numbers, or one-hot.
         threat: The norms and radii.
         suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"` or `"none"`.
         seed: The same seed and batch size give the same report on one kind of CPU.
-        batch_size: The most images attacked at once in each norm. Lower it if memory runs out.
+        batch_size: The most images that the model gets at once. Lower it if memory runs out.
         twin: The Keras model that `classifier` was exported from. Attacks that `classifier` does
             not allow run on the twin, and `classifier` judges their examples.
         verbose: Whether to show progress and the time left on standard error.
@@ -52,10 +54,12 @@ def evaluate(
     require_count("batch_size", batch_size)
     if not isinstance(threat, ThreatModel):
         raise InputError(f"`threat` must be a gbn.ThreatModel; got {threat!r}.")
-    images = float_images(x, expected_shape(classifier))
-    with keeping_statistics(classifier, twin):
-        judge = victim_of(classifier, images.shape[1:])
-        inside = judge if twin is None else victim_of(twin, judge.image_shape)
+    classifier, twin = as_classifier(classifier), None if twin is None else as_classifier(twin)
+    images = as_floats(images_for(classifier, x))
+    with measuring(classifier, twin):
+        judge = victim_of(classifier, images.shape[1:], batch_size)
+        judge.confirm_copy(images)
+        inside = judge if twin is None else victim_of(twin, judge.image_shape, batch_size)
         labels = checked_labels(y, len(images), judge.num_classes)
         options = (seed, batch_size, journal or Forgetful(), verbose)
         return _evaluate(judge, inside, images, labels, threat, suite, *options)
@@ -86,8 +90,8 @@ def _evaluate(
         threat.norms
     ):
         raise InputError(
-            f"The {suite} suite has no attack in every norm for a model without gradients. Use the "
-            "quick or standard suite, or give the model's Keras twin."
+            f"The {suite} suite has no attack in every norm for a model without gradients "
+            f"({judge.attacked.obstacle}). Use the quick or standard suite, or give its Keras twin."
         )
     with progress_bar(verbose and bool(plan)) as on_progress:
         campaign = Campaign(
@@ -100,6 +104,7 @@ def _evaluate(
     if plan and inside.is_differentiable and is_correct.any():
         warnings += diagnosis.gradient_warnings(inside, flat[is_correct], labels[is_correct])
     warnings += diagnosis.ranking_warnings(campaign.results, campaign.broken, len(labels))
+    lacking, few = diagnosis.absent_classes(labels, judge.num_classes)
     attacked = campaign.adversarial
     routed = {"clean": flat} | {
         norm: attacked[norm][is_correct & ~alive] for norm, alive in campaign.survives.items()
@@ -111,8 +116,8 @@ def _evaluate(
         seed=seed,
         data_digest=data_digest(images, labels),
         attacks=campaign.results,
-        warnings=warnings,
-        notes=_notes(chosen, judge, campaign),
+        warnings=warnings + lacking,
+        notes=_notes(chosen, judge, campaign) + few,
         labels=labels,
         is_correct=is_correct,
         survives=campaign.survives,
@@ -123,6 +128,7 @@ def _evaluate(
             for name, points in routed.items()
             if inside.num_domains > 1 and len(points)
         },
+        convention=judge.real.summary(),
     )
 
 
@@ -133,11 +139,16 @@ def _can_overlap(judge: Victim, plan: list[Assignment], journal: Journal) -> boo
     must keep in step.
     """
     is_ours = all(
-        source.is_layer and isinstance(attack, IterativeAttack)
+        source.attacked.source.is_thread_safe and isinstance(attack, IterativeAttack)
         for stage, source in plan
         for attack in stage.attacks
     )
-    return is_ours and judge.is_layer and journal.slots == 1 and backend.has_spare_cores()
+    return (
+        is_ours
+        and judge.real.source.is_thread_safe
+        and journal.slots == 1
+        and backend.has_spare_cores()
+    )
 
 
 def data_digest(images: np.ndarray, labels: np.ndarray) -> str:
@@ -153,7 +164,8 @@ def _plan(
 ) -> tuple[list[Assignment], list[str]]:
     """The stages that can run, and warnings about those that should and cannot."""
     plan, warnings = [], []
-    is_open = judge.is_differentiable and judge.has_exact_logits
+    is_open = judge.is_differentiable and judge.attacked.has_exact_logits
+    is_open &= inside is judge or not judge.attacked.source.is_copy
     for norm, radius in threat.radii.items():
         for stage in suite.stages(norm, radius, inside):
             if stage.access == "gate-aware" and inside.num_domains < 2:
@@ -168,17 +180,25 @@ def _plan(
                 plan.append(Assignment(Stage(stage.name, tuple(open_to_all)), judge))
     if plan and not inside.is_differentiable:
         warnings.append(
-            "Only black-box attacks ran, because the model gives no gradients. They are weak, so "
-            "the figures are too high. Give its Keras twin to add the other attacks."
+            "Only black-box attacks ran, because the model gives no gradients: "
+            f"{inside.attacked.obstacle}. They are weak, so the figures are too high. Give the "
+            "model in another form, such as Keras or PyTorch, to add the other attacks."
+        )
+    if inside is judge and judge.real.source.hides_gates:
+        warnings.append(
+            "The model has gates, and in an export they are out of reach, so no gate-aware attack "
+            "ran and the figures are too high. Add --twin (`twin=`) with its Keras model."
         )
     return plan, warnings
 
 
 def _notes(suite: Suite, judge: Victim, campaign: Campaign) -> list[str]:
     notes = [suite.caveat] if suite.caveat else []
-    if judge.output_kind != "logits":
-        used = "its logits" if judge.has_exact_logits else "its logarithm, which can underflow"
-        notes.append(f"The model ends in a {judge.output_kind}; the attacks used {used}.")
+    if (reading := judge.real.reading).returns == "probabilities":
+        is_exact = judge.attacked.has_exact_logits
+        used = "its logits" if is_exact else "its logarithm, which can underflow"
+        ending = "softmax" if reading.sums_to_one else "sigmoid"
+        notes.append(f"The model ends in a {ending}; the attacks used {used}.")
     total = len(campaign.labels)
     for row in campaign.results:
         if row.examples < total:

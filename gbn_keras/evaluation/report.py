@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from gbn_core.caller import describe_guesses
+
 FORMAT = 1
 
 
@@ -50,6 +52,8 @@ class Report:
         routing: For "clean" and each norm's adversarial examples, each gate's mean branch weights.
         warnings: Reasons to doubt the figures.
         notes: What else a reader should know.
+        convention: How the model was called, as the arguments of `gbn.wrap`; "guessed" lists those
+            that were found out.
     """
 
     suite: str
@@ -66,6 +70,7 @@ class Report:
     adversarial: dict[str, np.ndarray] = field(repr=False)
     predictions: dict[str, np.ndarray] = field(repr=False)
     routing: dict[str, list[list[float]]] = field(repr=False)
+    convention: dict[str, Any] = field(default_factory=dict)
 
     @property
     def examples(self) -> int:
@@ -116,6 +121,7 @@ class Report:
             },
             "warnings": self.warnings,
             "notes": self.notes,
+            "convention": self.convention,
             "norms": {
                 norm: {
                     "radius": radius,
@@ -167,4 +173,5 @@ class Report:
         if self.suite == "paper":
             lines += self._attack_lines()
         lines += [f"Warning: {warning}" for warning in self.warnings]
-        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+        lines += [f"Note: {note}" for note in self.notes]
+        return "\n".join(filter(None, [*lines, describe_guesses(self.convention)]))

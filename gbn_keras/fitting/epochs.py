@@ -5,6 +5,13 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
+from scipy import stats
+
+from gbn_keras.calling.measuring import measuring
+from gbn_keras.fitting.objective import class_numbers
+from gbn_keras.inputs import as_floats
+from gbn_keras.layers.routing import routing
 
 # Clean validation accuracy this far below training accuracy is not ordinary overfitting.
 SUSPICIOUS_GAP = 0.2
@@ -15,11 +22,12 @@ class EpochKeeper(keras.callbacks.Callback):
 
     Args:
         hides_validation: Whether validation is on training images, only to watch for a collapse.
+        sample: Training images and labels, on which to try inference if there is no validation.
     """
 
-    def __init__(self, hides_validation: bool = False) -> None:
+    def __init__(self, hides_validation: bool = False, sample: Any = None) -> None:
         super().__init__()
-        self.hides_validation = hides_validation
+        self.hides_validation, self.sample = hides_validation, sample
         self.is_mid_epoch = False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -75,7 +83,7 @@ class EpochKeeper(keras.callbacks.Callback):
 
     def conclude(self, logs: dict[str, float]) -> list[str]:
         """Gives the classifier the weights that it should end with, and returns any warnings."""
-        model, found = self.model, [lag_warning(logs)]
+        model, found = self.model, [lag_warning(self._with_inference(logs))]
         if model.best is not None:
             model.best.restore()
         if model.guard is not None:
@@ -84,10 +92,31 @@ class EpochKeeper(keras.callbacks.Callback):
             found.append(model.gate_tally.warning())
         return [warning for warning in found if warning]
 
+    def _with_inference(self, logs: dict[str, float]) -> dict[str, float]:
+        model = self.model
+        if (
+            "val_clean_accuracy" in logs
+            or self.sample is None
+            or not model.classifier.non_trainable_weights
+        ):
+            return logs
+        images, labels = self.sample
+        with measuring(model.classifier), routing():
+            found = model.adapter.predict_logits(as_floats(images)).argmax(1)
+        right = int((found == ops.convert_to_numpy(class_numbers(labels, model.num_classes))).sum())
+        # A small sample must not raise the warning by chance.
+        highest = stats.binomtest(right, len(found)).proportion_ci(0.99).high
+        is_sure = highest < _training_accuracy(logs)
+        return {**logs, "val_clean_accuracy": right / len(found)} if is_sure else logs
+
+
+def _training_accuracy(logs: dict[str, float]) -> float:
+    names = ("clean", "l1", "l2", "linf", "adversarial")
+    return max(logs.get(f"{name}_accuracy", 0.0) for name in names)
+
 
 def lag_warning(logs: dict[str, float]) -> str | None:
-    names = ("clean", "l1", "l2", "linf", "adversarial")
-    training = max(logs.get(f"{name}_accuracy", 0.0) for name in names)
+    training = _training_accuracy(logs)
     inference = logs.get("val_clean_accuracy", 1.0)
     if inference > training - SUSPICIOUS_GAP:
         return None

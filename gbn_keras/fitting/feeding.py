@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from gbn_keras.errors import InputError
+from gbn_core.errors import InputError
+from gbn_keras.fitting.objective import only_item
 
 
 class ShuffledArrays(keras.utils.PyDataset):
@@ -35,6 +36,16 @@ class ShuffledArrays(keras.utils.PyDataset):
 
 def is_array(data: Any) -> bool:
     return isinstance(data, np.ndarray | list) or keras.ops.is_tensor(data)
+
+
+def unnamed(data: Any, subject: str) -> Any:
+    """The one array in a dict or list, as Keras takes them for a model's inputs and outputs."""
+    is_listed = isinstance(data, list | tuple) and len(data) == 1
+    # A list of one image, or of one label, is a batch.
+    is_batch = is_listed and np.ndim(data[0]) in ((0, 3) if subject == "input" else (0,))
+    return (
+        only_item(data, subject) if isinstance(data, dict) or (is_listed and not is_batch) else data
+    )
 
 
 def peek(data: Any) -> tuple[tuple[Any, Any] | None, Any]:

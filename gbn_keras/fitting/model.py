@@ -6,24 +6,30 @@ from typing import Any, Self
 
 import keras
 import numpy as np
+from keras import ops
 
+from gbn_core.caller import describe_guesses
+from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras import backend
-from gbn_keras.attacks.victim import victim_of
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice, require_count
+from gbn_keras.calling.wrapped import WrappedModel, images_for
 from gbn_keras.fitting import feeding, steps
 from gbn_keras.fitting.collapse import CollapseGuard
 from gbn_keras.fitting.epochs import EpochKeeper
 from gbn_keras.fitting.gate_tally import GateTally
+from gbn_keras.fitting.objective import only_item, require_trainable
+from gbn_keras.fitting.rate_watch import watching_the_rate
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
-from gbn_keras.inputs import checked_images, checked_labels, expected_shape, unit_range
+from gbn_keras.fitting.trainee import adapter_for, image_shape_of
+from gbn_keras.inputs import as_array, unit_range
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
+from gbn_keras.layers.routing import routing
 from gbn_keras.methods import METHODS, Method
 from gbn_keras.threat import ThreatModel
 
-# Without validation images, this many training images show whether training has collapsed.
-COLLAPSE_PROBES = 64
+# Without validation images, this many training images show a collapse or lagging statistics.
+TRAINING_PROBES = 64
 
 
 @keras.saving.register_keras_serializable("gbn_keras")
@@ -36,7 +42,7 @@ class AdversarialModel(backend.Trainer):
     Those figures guide training and overstate robustness: publish `gbn.evaluate`'s.
 
     Args:
-        classifier: From images in [0, 1] to logits or probabilities.
+        classifier: A Keras model, bare or from `gbn.wrap`.
         threat: The norms and radii to train on.
         method: A name in `gbn.methods.METHODS`, or a method object.
         seed: Of the attacks and the order of arrays. By default `keras.utils.set_random_seed`
@@ -54,6 +60,8 @@ class AdversarialModel(backend.Trainer):
     ) -> None:
         if not isinstance(classifier, keras.Model) or not isinstance(threat, ThreatModel):
             raise InputError("Call AdversarialModel(keras_model, gbn.ThreatModel(...)).")
+        if isinstance(classifier, WrappedModel) and classifier.model is None:
+            raise InputError(f"{classifier.source.name} is not a Keras model, so it cannot train.")
         if not isinstance(method, Method):
             require_choice("method", method, METHODS)
             method = METHODS[method]()
@@ -71,7 +79,7 @@ class AdversarialModel(backend.Trainer):
         self.accuracies = {
             name: keras.metrics.Mean(f"{name}_accuracy", "float32") for name in names
         }
-        shape = expected_shape(classifier)
+        shape = image_shape_of(classifier)
         if shape is not None and None not in shape:
             self.build((None, *shape))
         elif classifier.built or gated_layers(classifier):
@@ -80,17 +88,21 @@ class AdversarialModel(backend.Trainer):
     def build(self, input_shape: tuple[Any, ...]) -> None:
         if self.built:
             return
-        victim = victim_of(self.classifier, tuple(input_shape[1:]))
+        if isinstance(input_shape, dict) or isinstance(input_shape[0], list | tuple):
+            [input_shape] = input_shape.values() if isinstance(input_shape, dict) else input_shape
+        self.adapter: Any = adapter_for(self.classifier, tuple(input_shape[1:]))
         self._check_normalization()
-        self.num_classes, self.has_one_output = victim.num_classes, victim.has_one_output
-        self.gives_probabilities = victim.output_kind != "logits"
+        self.num_classes = self.adapter.reading.num_classes
+        with routing() as seen:
+            self.adapter.outputs(self.adapter.probes[:1])
+        num_domains = max((gate.shape[-1] for gate in seen.gate_logits), default=0)
         method, classifier = self.method, self.classifier
         self.memory = method.make_memory(classifier)
         self.average = WeightAverage(classifier, method.averaging) if method.averaging else None
         self.best = BestWeights(classifier) if method.keep_best else None
         self.guard = CollapseGuard(classifier) if method.can_collapse else None
-        has_gates = method.normalization == "gbn" and victim.num_domains > 1
-        self.gate_tally = GateTally(victim.num_gates, victim.num_domains) if has_gates else None
+        has_gates = method.normalization == "gbn" and num_domains > 1
+        self.gate_tally = GateTally(len(seen.gate_logits), num_domains) if has_gates else None
         if self.compiled:
             self._prepare_optimizer()
 
@@ -129,11 +141,19 @@ class AdversarialModel(backend.Trainer):
             )
 
     def call(self, images: Tensor, training: bool = False) -> Tensor:
-        return self.classifier(unit_range(images), training=training)
+        source, images = self.adapter.source, unit_range(only_item(images, "input"))
+        return self.classifier(source.packed(self.adapter.inputs(images, ops)), training=training)
 
     def compile(self, optimizer: Any = "adam", loss: Any = None, **kwargs: Any) -> None:
         """As `keras.Model.compile`. The loss is applied to each example of each batch."""
+        for name in ("metrics", "weighted_metrics"):
+            if isinstance(given := kwargs.get(name), dict):
+                only_item(list(given), f"output's {name}")
+                kwargs[name] = keras.tree.flatten(given)
+        only_item(loss, "loss")
+        weight = only_item(kwargs.get("loss_weights"), "loss weight")
         super().compile(optimizer, **kwargs)
+        self.loss_weight = 1.0 if weight is None else float(weight)
         self.example_loss = lambda: loss
         if self.method.schedule != "constant" and not isinstance(
             self.optimizer.learning_rate, keras.Variable
@@ -156,10 +176,12 @@ class AdversarialModel(backend.Trainer):
         self.compile(**keras.saving.deserialize_keras_object(config))
 
     def learn(self, data: Any) -> dict[str, Tensor]:
-        return steps.learn(self, data)
+        with routing():
+            return steps.learn(self, data)
 
     def validate(self, data: Any) -> dict[str, Tensor]:
-        return steps.validate(self, data)
+        with routing():
+            return steps.validate(self, data)
 
     def _unused_metrics(self) -> list[str]:
         """Training and validation each fill only some of the accuracies."""
@@ -190,10 +212,10 @@ class AdversarialModel(backend.Trainer):
         **kwargs: Any,
     ) -> keras.callbacks.History:
         """As `keras.Model.fit`, for arrays (float in [0, 1] or uint8) and data sets."""
-        x, y = self._checked(x, y)
-        probe = None
-        if self.method.can_collapse and validation_data is None and not validation_split:
-            probe, x = ((x, y), x) if feeding.is_array(x) else feeding.peek(x)
+        x, y, first = self._checked(x, y)
+        sample = None if first is None else feeding.spread_sample(first, TRAINING_PROBES)
+        is_validated = validation_data is not None or bool(validation_split)
+        probe = sample if self.method.can_collapse and not is_validated else None
         validation_batch_size = kwargs.pop("validation_batch_size", None) or batch_size or 32
         if feeding.is_array(x):
             arrays: tuple[Any, ...] = (x, y)
@@ -212,18 +234,18 @@ class AdversarialModel(backend.Trainer):
         if validation_data is None and (self.method.keep_best or self.method.schedule == "plateau"):
             raise InputError("`keep_best` and the plateau schedule need `validation_data`.")
         if probe is not None:
-            validation_data = feeding.spread_sample(probe, COLLAPSE_PROBES)
+            validation_data = probe
         if isinstance(validation_data, tuple | list):
             images, labels, weights = keras.utils.unpack_x_y_sample_weight(tuple(validation_data))
-            arrays = self._checked(images, labels)
-            if feeding.is_array(images):
-                arrays += () if weights is None else (_weights(weights, len(images)),)
+            arrays = self._checked(images, labels)[:2]
+            if feeding.is_array(arrays[0]):
+                arrays += () if weights is None else (_weights(weights, len(arrays[0])),)
                 batches = feeding.ShuffledArrays(arrays, validation_batch_size, seed=None)
                 validation_data = backend.feed(batches)
             else:
                 validation_data = arrays[0]
         elif validation_data is not None:
-            validation_data, _ = self._checked(validation_data, None)
+            validation_data = self._checked(validation_data, None)[0]
         callbacks = keras.tree.flatten(callbacks or [])
         for callback in callbacks:
             # Keras knows which way is better only for the metrics given to `compile`.
@@ -232,41 +254,44 @@ class AdversarialModel(backend.Trainer):
                 callback.mode = "max"
         if verbose and self.method.caveat:
             print(self.method.caveat)
-        return super().fit(
-            x,
-            y,
-            batch_size,
-            epochs,
-            verbose,
-            [EpochKeeper(hides_validation=probe is not None), *callbacks],
-            validation_split,
-            validation_data,
-            False,
-            class_weight,
-            sample_weight,
-            **kwargs,
-        )
+        if verbose and self.built and (guesses := describe_guesses(self.adapter.summary())):
+            print(guesses)
+        keeper = EpochKeeper(hides_validation=probe is not None, sample=sample)
+        with backend.reporting_requirements():
+            return super().fit(
+                x,
+                y,
+                batch_size,
+                epochs,
+                verbose,
+                [keeper, *watching_the_rate(callbacks, self.method.schedule)],
+                validation_split,
+                validation_data,
+                False,
+                class_weight,
+                sample_weight,
+                **kwargs,
+            )
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`: the validation figures."""
-        return super().evaluate(*self._checked(x, y), *args, **kwargs)
+        with backend.reporting_requirements():
+            return super().evaluate(*self._checked(x, y)[:2], *args, **kwargs)
 
-    def _checked(self, x: Any, y: Any) -> tuple[Any, Any]:
-        """Checks arrays whole, and a data set's first batch."""
+    def _checked(self, x: Any, y: Any) -> tuple[Any, Any, tuple[np.ndarray, np.ndarray] | None]:
+        """Checks arrays whole, and a data set's first batch. The last result is what it checked."""
+        x, y = feeding.unnamed(x, "input"), feeding.unnamed(y, "set of labels")
         if not feeding.is_array(x):
             batch, x = feeding.peek(x)
-            if batch:
-                self._checked(*batch)
-            return x, y
+            return x, y, batch and self._checked(*batch)[2]
         if y is None:
             raise InputError("The images need labels: pass both x and y.")
-        x = checked_images(x, expected_shape(self.classifier))
+        x, y = images_for(self.classifier, x), as_array(y, "labels")
         if not self.built:
             with self.variable_scope():
                 self.build((None, *x.shape[1:]))
-        classes = checked_labels(y, len(x), self.num_classes)
-        # A loss of the user's expects the labels in the user's form.
-        return x, classes if not self.compiled or self.example_loss() is None else np.asarray(y)
+        require_trainable(y, len(x), self.adapter, self.example_loss() if self.compiled else None)
+        return x, y, (x, y)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -287,7 +312,7 @@ class AdversarialModel(backend.Trainer):
 
 
 def _weights(sample_weight: Any, count: int) -> np.ndarray:
-    weights = np.asarray(sample_weight, "float32").reshape(-1)
+    weights = np.asarray(feeding.unnamed(sample_weight, "set of weights"), "float32").reshape(-1)
     if len(weights) != count or not np.isfinite(weights).all():
         raise InputError(f"`sample_weight` must hold one finite number for each of {count} images.")
     return weights

@@ -10,7 +10,7 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks import PGD
 from gbn_keras.backend import Tensor
-from gbn_keras.fitting.objective import class_numbers, example_losses
+from gbn_keras.fitting import objective
 from gbn_keras.inputs import unit_range
 from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
@@ -37,7 +37,7 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
     images = ops.concatenate([ops.stop_gradient(batch.images) for batch in batches.values()])
     domains = ops.concatenate([step.labels * 0 + batch.domain for batch in batches.values()])
 
-    def objective() -> tuple[Tensor, Any]:
+    def scaled_loss() -> tuple[Tensor, Any]:
         is_gated = model.method.normalization == "gbn"
         with routing(domains, record_gates=is_gated) as gates, fast_training(model.classifier):
             gates.remix = functools.partial(model.method.mixture, step)
@@ -56,7 +56,7 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
     weights = model.classifier.trainable_weights
     others = [*model.classifier.non_trainable_variables, *model.optimizer.variables]
     statistics = [(each, ops.copy(each)) for each in _unguarded_statistics(model)]
-    gradients, (loss, logits, gate_logits) = backend.weight_gradients(objective, weights, others)
+    gradients, (loss, logits, gate_logits) = backend.weight_gradients(scaled_loss, weights, others)
     backend.apply_gradients(model.optimizer, step.usable(gradients), weights)
     for variable, before in statistics:
         variable.assign(ops.where(ops.isfinite(variable), ops.copy(variable), before))
@@ -86,7 +86,8 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
     clean = _is_right(logits["clean"], step.labels)
     hits = {name: clean * _is_right(batch, step.labels) for name, batch in logits.items()}
     hits["union"] = ops.min(ops.stack(list(hits.values())), axis=0)
-    losses = sum(step.loss(batch) for batch in logits.values()) / len(logits)
+    scored = list(logits.values()) if model.method.is_adversarial else [logits["clean"]]
+    losses = sum(map(step.loss, scored)) / len(scored)
     if versions := model.method.one_step_examples(step):
         answers = _split(step.logits(ops.concatenate(versions)), len(versions))
         survivals = [clean, *(_is_right(batch, step.labels) for batch in answers)]
@@ -104,25 +105,37 @@ def _hits(model: Any, name: str, domain: int | Tensor, is_right: Tensor) -> list
     ]
 
 
-def make_step(model: Any, data: Any, number: Any) -> Step:
+def _unpacked(data: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Images, labels and weights, out of any list or dict that names the one input and output."""
     images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
+    return (
+        objective.only_item(images, "input"),
+        objective.only_item(labels, "set of labels"),
+        objective.only_item(weights, "set of sample weights"),
+    )
+
+
+def make_step(model: Any, data: Any, number: Any) -> Step:
+    images, labels, weights = _unpacked(data)
     images = unit_range(images)
     if not model.built:
         with backend.eagerly():
             model.build(tuple(images.shape))
     seed = backend.fold_seed(model.seed % 2**31, ops.convert_to_tensor(number))
+    adapter, loss = model.adapter, objective.only_item(model.example_loss(), "loss")
+    objective.require_unrounded(labels, adapter, loss)
+    classes = objective.class_numbers(labels, model.num_classes)
+    weights = 1.0 if weights is None else ops.reshape(ops.cast(weights, "float32"), (-1,))
     return Step(
         images=images,
-        labels=class_numbers(labels),
+        labels=classes,
         threat=model.threat,
-        loss=lambda logits: example_losses(
-            model.example_loss(), labels, logits, model.has_one_output
-        ),
+        loss=lambda logits: objective.example_losses(loss, labels, logits, adapter),
         warmup=1.0,
         memory=model.memory,
         method=model.method,
-        learner=Learner(model.classifier, tuple(images.shape[1:]), model.gives_probabilities),
-        weights=1.0 if weights is None else ops.reshape(ops.cast(weights, "float32"), (-1,)),
+        learner=Learner(model.classifier, tuple(images.shape[1:]), adapter),
+        weights=model.loss_weight * objective.reduced_weights(loss, weights, classes),
         seed=backend.fold_seed(seed, backend.replica_index()),
     )
 
@@ -156,8 +169,8 @@ def _logs(
     tracker.update_state(backend.sum_over_replicas(loss), sample_weight=step.count)
     for name, values, counted in hits:
         model.accuracies[name].update_state(values, counted)
-    _, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
-    outputs = ops.softmax(logits)[:, 1:] if model.has_one_output else logits
+    _, labels, weights = _unpacked(data)
+    outputs = ops.reshape(model.adapter.own_outputs(logits), (-1, *model.adapter.reading.shape))
     results = model.compute_metrics(step.images, labels, outputs, weights)
     used = {hit.name for hit in hits}
     unused = {metric.name for name, metric in model.accuracies.items() if name not in used}

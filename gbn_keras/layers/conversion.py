@@ -8,8 +8,8 @@ import keras
 from keras import ops
 from keras.layers import BatchNormalization
 
+from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.gates import GATES, SharedGate
 from gbn_keras.layers.inspection import all_layers
@@ -60,6 +60,10 @@ def convert(
     check_gate_options(num_domains, gates, gating)
     if not isinstance(keras_model, keras.Model):
         raise InputError(f"`convert` takes a keras.Model; got {type(keras_model).__name__}.")
+    if hasattr(keras_model, "around") and keras_model.model is not None:  # From `gbn.wrap`.
+        options: Any = {"gates": gates, "gated_layers": gated_layers, "gating": gating}
+        inner = convert(keras_model.model, num_domains, normalization=normalization, **options)
+        return keras_model.around(inner)
     if not keras_model.built:
         raise InputError(f"{keras_model.name} is not built. Call it on a batch, then convert it.")
     chosen = choose_layers(keras_model, gated_layers)
@@ -94,7 +98,7 @@ def with_replacements(
     for old in originals:
         cloner.copies[id(old)].trainable = old.trainable
     for old in originals:
-        if id(old) not in replacements and not _is_graph(old):
+        if id(old) not in replacements and not is_graph(old):
             _copy_state(old, cloner.copies[id(old)])
     return copy
 
@@ -138,14 +142,14 @@ def _gate_at(position: int, layout: str) -> str | None:
     return None if layout in ("shared", "noise") else layout
 
 
-def _is_graph(layer: keras.Layer) -> bool:
+def is_graph(layer: keras.Layer) -> bool:
     """Whether the layer is a Functional or Sequential model with no `call` of its own."""
     is_stock_call = type(layer).call.__module__.startswith("keras.")
     return is_stock_call and isinstance(layer, keras.Function | keras.Sequential)
 
 
 def _opaque_layers(root: keras.Layer) -> Iterator[keras.Layer]:
-    if not _is_graph(root):
+    if not is_graph(root):
         yield root
         return
     for layer in root.layers:
@@ -192,8 +196,8 @@ class _Cloner:
 
     def clone(self, layer: keras.Operation) -> keras.Operation:
         if id(layer) not in self.copies:
-            is_graph = isinstance(layer, keras.Model) and _is_graph(layer)
-            self.copies[id(layer)] = self._clone_graph(layer) if is_graph else _clone_leaf(layer)
+            is_nested = isinstance(layer, keras.Model) and is_graph(layer)
+            self.copies[id(layer)] = self._clone_graph(layer) if is_nested else _clone_leaf(layer)
         return self.copies[id(layer)]
 
     def _clone_graph(self, model: keras.Model) -> keras.Model:
@@ -203,7 +207,9 @@ class _Cloner:
         if any(map(_reads_shared_gate, layers)):
             return self._rewire(keras.Model(model.inputs[0], model.outputs[0], name=model.name))
         first = model.inputs[0]
-        inputs = keras.Input(batch_shape=first.shape, dtype=first.dtype, name=first.name)
+        # Under a mixed policy, Keras gives it a 16-bit input. Its first layer casts anyway.
+        dtype = "float32" if first.dtype in ("float16", "bfloat16") else first.dtype
+        inputs = keras.Input(batch_shape=first.shape, dtype=dtype, name=first.name)
         return keras.Sequential([inputs, *layers], name=model.name)
 
     def _rewire(self, model: keras.Model) -> keras.Model:

@@ -1,7 +1,7 @@
 """Faster forms of stock layers, for the inference passes that attacks make on a CPU.
 
-They replace methods of the layers while a model is traced, so they reach into any model,
-subclassed ones too, and the layers are as before afterwards.
+They replace methods of the layers while a model is traced, so they reach into any model, and the
+layers are as before afterwards. An evaluation does that to a copy of the model where it can.
 """
 
 import contextlib
@@ -76,15 +76,31 @@ def pays_to_fuse(model: keras.Layer, uses_gates: bool) -> bool:
     )
 
 
-def suits_winograd(layer: keras.Layer, inputs: Tensor, channels_per_side: int) -> bool:
+def has_fast_paths(model: keras.Layer) -> bool:
+    return backend.is_on_cpu() and any(map(_Rewriter(False).replacement, all_layers(model)))
+
+
+def quick_convolution(inputs: Tensor, kernel: Tensor, strides: Any, padding: str) -> Tensor:
+    """`keras.ops.conv`, in its quickest form for a gradient in `inputs` alone."""
+    if backend.uses_cpu_kernels() and None not in tuple(inputs.shape[1:]):
+        if kernel.shape[2] <= NARROW_INPUT:
+            return tiling.convolution_with_tiled_gradient(inputs, kernel, strides, padding)
+        if suits_winograd(inputs, kernel, strides, padding, channels_per_side=8):
+            return winograd.convolution(inputs, kernel)
+    return ops.conv(inputs, kernel, strides, padding)
+
+
+def suits_winograd(
+    inputs: Tensor, kernel: Tensor, strides: Any, padding: str, channels_per_side: int
+) -> bool:
     """Whether a plain convolution has so many channels for its size that the transforms pay."""
     sizes = tuple(inputs.shape[1:3])
-    if (*layer.kernel_size, *layer.strides, layer.padding) != (3, 3, 1, 1, "same") or None in sizes:
+    if (*kernel.shape[:2], *strides, padding) != (3, 3, 1, 1, "same") or None in sizes:
         return False
     # On features smaller than the kernel, oneDNN's kernel gradient is a hundred times slower.
     if max(sizes) < 3:
         return True
-    channels = min(layer.kernel.shape[2:])
+    channels = min(kernel.shape[2:])
     is_exact = keras.backend.standardize_dtype(inputs.dtype) == "float32"
     return is_exact and channels >= max(WINOGRAD_CHANNELS, channels_per_side * max(sizes))
 
@@ -152,18 +168,10 @@ class _Rewriter:
         return inputs, convolution.padding
 
     def _convolve(self, layer: keras.Layer, inputs: Tensor, kernel: Tensor, bias: Any) -> Tensor:
-        convolve, (inputs, padding) = ops.conv, self._unpadded(layer, inputs)
-        if _is_narrow(layer) and None not in tuple(inputs.shape[1:]):
-            convolve = (
-                tiling.tiled_convolution
-                if self.is_fused
-                else tiling.convolution_with_tiled_gradient
-            )
-        kernel = ops.cast(kernel, inputs.dtype)
-        if convolve is ops.conv and suits_winograd(layer, inputs, channels_per_side=8):
-            outputs = winograd.convolution(inputs, kernel)
-        else:
-            outputs = convolve(inputs, kernel, layer.strides, padding)
+        inputs, padding = self._unpadded(layer, inputs)
+        is_tiled = self.is_fused and _is_narrow(layer) and None not in tuple(inputs.shape[1:])
+        convolve = tiling.tiled_convolution if is_tiled else quick_convolution
+        outputs = convolve(inputs, ops.cast(kernel, inputs.dtype), layer.strides, padding)
         return outputs if bias is None else backend.add_bias(outputs, ops.cast(bias, inputs.dtype))
 
     def _convolution(self, layer: keras.Layer, inputs: Tensor) -> Tensor:

@@ -33,13 +33,9 @@ def _replacement(layer: keras.Layer) -> Callable[..., Tensor] | None:
 
 def _convolution(layer: keras.Layer, inputs: Tensor) -> Tensor:
     kernel = ops.cast(layer.kernel, inputs.dtype)
-    if suits_winograd(layer, inputs, channels_per_side=4):
-        outputs = winograd.convolution(inputs, kernel)
-    elif layer.kernel_size == (1, 1) and layer.strides != (1, 1):
-        # With a stride, oneDNN can get this kernel's gradient wrong (its issue 6035).
-        outputs = ops.conv(inputs[:, :: layer.strides[0], :: layer.strides[1]], kernel)
-    else:
+    if not suits_winograd(inputs, kernel, layer.strides, layer.padding, channels_per_side=4):
         return type(layer).call(layer, inputs)
+    outputs = winograd.convolution(inputs, kernel)
     if layer.bias is not None:
         outputs = backend.add_bias(outputs, ops.cast(layer.bias, inputs.dtype))
     return layer.activation(outputs)

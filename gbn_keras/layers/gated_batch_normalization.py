@@ -6,8 +6,8 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.layers import gates, moments
 from gbn_keras.layers.routing import Routing, current_routing
 

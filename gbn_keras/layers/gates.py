@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.layers.moments import example_moments
 from gbn_keras.layers.routing import current_routing
 

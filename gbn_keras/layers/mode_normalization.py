@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from gbn_core.errors import require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import require_count
 from gbn_keras.layers import moments
 from gbn_keras.layers.gates import Shape
 

@@ -5,8 +5,8 @@ import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from gbn_core.errors import InputError
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 
 
 @dataclass

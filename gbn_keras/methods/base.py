@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import keras
 
+from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.attacks import APGD, PGD
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.methods.schedules import SCHEDULES
 from gbn_keras.threat import NORMS, ThreatModel
 
@@ -104,6 +104,8 @@ class Method(ABC):
     normalization: ClassVar[str] = "bn"
     # Whether validation compares `one_step_examples` with an iterative attack.
     can_collapse: ClassVar[bool] = False
+    # Whether the validation loss includes the attacked images.
+    is_adversarial: ClassVar[bool] = True
     # One line that is shown before training.
     caveat: ClassVar[str | None] = None
 

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.step import Step
 from gbn_keras.threat import NORMS, Norm, ThreatModel

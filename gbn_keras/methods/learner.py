@@ -1,5 +1,6 @@
 """The classifier in its training precision, as the network that attacks take."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -9,10 +10,11 @@ import keras
 from keras import ops
 
 from gbn_keras import backend
+from gbn_keras.attacks.ascent import ascent
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.victim import ascent, to_logits
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.adapter import Adapter
 from gbn_keras.layers.fast_paths import fast_inference, pays_to_fuse
 from gbn_keras.layers.routing import routing
 
@@ -24,7 +26,7 @@ GRADIENT_SCALE = 64.0
 class Learner:
     classifier: keras.Model
     image_shape: tuple[int, ...]
-    gives_probabilities: bool
+    adapter: Adapter
     may_fuse: bool = True
     domain: int | Tensor | None = None
     is_fused: bool = False
@@ -35,11 +37,12 @@ class Learner:
         return dataclasses.replace(self, domain=domain)
 
     def forward(self, images: Tensor, training: bool) -> Tensor:
-        outputs = self.classifier(ops.reshape(images, (-1, *self.image_shape)), training=training)
-        return to_logits(keras.tree.flatten(outputs)[0], self.gives_probabilities)
+        return self.adapter.logits(ops.reshape(images, (-1, *self.image_shape)), training)
 
     def logits(self, images: Tensor) -> Tensor:
-        with routing(self.domain), fast_inference(self.classifier, self.is_fused):
+        # Without a branch of its own, a gate-aware attack's routing must reach the layers.
+        branch = contextlib.nullcontext() if self.domain is None else routing(self.domain)
+        with branch, fast_inference(self.classifier, self.is_fused):
             return self.forward(images, training=False)
 
     def climb(
@@ -47,6 +50,8 @@ class Learner:
     ) -> tuple[Tensor, Tensor, Tensor]:
         uses_gates = self.domain is None
         is_fused = self.may_fuse and pays_to_fuse(self.classifier, uses_gates)
+        # A program is shared by objective and loss, and these have settings besides.
+        is_fused &= attack.access != "gate-aware"
 
         def climb(domain: Any, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             network = dataclasses.replace(self, domain=domain, is_fused=is_fused)

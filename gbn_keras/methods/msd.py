@@ -5,10 +5,10 @@ from typing import cast
 
 import keras
 
+from gbn_core.errors import InputError
 from gbn_keras import attacks, backend
 from gbn_keras.attacks.losses import log_odds
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.max import highest_scoring
 from gbn_keras.methods.step import Step

@@ -7,12 +7,15 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from gbn_core.errors import InputError
+from gbn_core.layout import fits
 from gbn_keras import backend
+from gbn_keras.attacks.ascent import ascent
 from gbn_keras.attacks.losses import margin
-from gbn_keras.attacks.victim import ascent, to_logits
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
-from gbn_keras.inputs import expected_shape, fits
+from gbn_keras.calling.adapter import Adapter
+from gbn_keras.calling.source import answer_from
+from gbn_keras.inputs import expected_shape
 from gbn_keras.methods.base import Examples, Memory, Method
 from gbn_keras.methods.step import Step
 from gbn_keras.threat import L2
@@ -49,10 +52,9 @@ class PAT(Method):
         images = ops.reshape(step.images, (-1, step.pixels))
 
         def perceive(point: Tensor) -> tuple[Tensor, Tensor]:
-            maps, outputs = step.memory.perceive(
-                ops.reshape(point, (-1, *step.learner.image_shape))
-            )
-            return lpips_embedding(maps), to_logits(outputs, step.learner.gives_probabilities)
+            shaped = ops.reshape(point, (-1, *step.learner.image_shape))
+            maps, logits = step.memory.perceive(step.learner.adapter, shaped)
+            return lpips_embedding(maps), logits
 
         anchor, clean_logits = perceive(images)
 
@@ -94,7 +96,7 @@ def lpips_embedding(feature_maps: list[Tensor]) -> Tensor:
 
 
 class Perception(Memory):
-    """Gives feature maps and the classifier's output, in one pass where it can."""
+    """Gives feature maps and the classifier's logits, in one pass where it can."""
 
     def __init__(self, classifier: keras.Model, feature_model: keras.Model | None) -> None:
         super().__init__()
@@ -107,11 +109,14 @@ class Perception(Memory):
             )
         tapped = _tapped(classifier) if feature_model is None else None
 
-        def perceive(images: Tensor) -> tuple[list[Tensor], Tensor]:
-            if tapped is not None:
-                return tapped(images, training=False)
-            maps = keras.tree.flatten(self.feature_model(images, training=False))
-            return maps, classifier(images, training=False)
+        def perceive(adapter: Adapter, images: Tensor) -> tuple[list[Tensor], Tensor]:
+            if tapped is None:
+                maps = keras.tree.flatten(self.feature_model(images, training=False))
+                return maps, adapter.logits(images)
+            maps, outputs = tapped(adapter.inputs(images, ops), training=False)
+            if len(classifier.outputs) > 1:
+                return maps, adapter.logits(images)
+            return maps, adapter.logits_of(answer_from(outputs, adapter.query()))
 
         self.perceive = perceive
 

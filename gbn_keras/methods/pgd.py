@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import keras
 
-from gbn_keras.errors import InputError
+from gbn_core.errors import InputError
 from gbn_keras.methods.avg import AVG
 from gbn_keras.threat import ThreatModel
 

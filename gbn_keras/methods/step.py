@@ -4,13 +4,18 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 from keras import ops
 
+from gbn_core.errors import InputError, require_choice
 from gbn_keras import backend
-from gbn_keras.attacks import PGD
+from gbn_keras.attacks import PGD, GateEvasion, TargetedAPGD
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Memory, Method
 from gbn_keras.methods.learner import Learner
@@ -104,9 +109,49 @@ class Step:
             domain: The branch to attack through. By default the gates choose.
             loss: From logits and labels to each example's loss. By default cross-entropy.
         """
+        require_choice("The norm of `step.attack`", norm, self.threat.norms)
         attack = self.method.training_attack(norm)
         return self.run(dataclasses.replace(attack, loss=loss or attack.loss), domain)
 
     def run(self, attack: GradientAttack, domain: int | None = None) -> Tensor:
+        """The batch under an attack of your own choice, at the threat's radius for its norm.
+
+        Of an attack's branches, temperatures or target classes, each image draws one.
+        """
+        self._require_usable(attack, domain)
         network, problem = self.learner.through(domain), self.problem(attack.norm)
+        if type(attack).aims is not IterativeAttack.aims or attack.access == "gate-aware":
+            attack, problem = self._aimed(attack, network, problem)
         return self.as_images(attack.maximize(network, problem, self.fresh_seed()))
+
+    def _require_usable(self, attack: GradientAttack, domain: int | None) -> None:
+        name = type(attack).__name__
+        if not isinstance(attack, GradientAttack):
+            raise InputError(f"{name} cannot make training examples. Use PGD or a kind of APGD.")
+        if attack.norm not in self.threat.norms:
+            raise InputError(f"{name} is in {attack.norm}, and the threat has no such radius.")
+        if attack.access != "gate-aware":
+            return
+        if self.method.num_domains(self.threat) < 2:
+            raise InputError(f'{name} needs gates. Set normalization = "gbn" on the method.')
+        if domain is not None:
+            raise InputError(f"{name} routes the batch itself. Give `step.run` no domain.")
+
+    def _aimed(
+        self, attack: GradientAttack, network: Learner, problem: Problem
+    ) -> tuple[GradientAttack, Problem]:
+        logits = ops.stop_gradient(network.logits(self.images))
+        domains = self.method.num_domains(self.threat)
+        draws = self.uniform(ops.shape(self.labels))
+        if isinstance(attack, TargetedAPGD):
+            count = min(attack.targets, logits.shape[1] - 1)
+            rivals = ops.top_k(logits - 1e30 * ops.one_hot(self.labels, logits.shape[1]), count)[1]
+            aim = ops.take_along_axis(rivals, ops.cast(draws * count, "int32")[:, None], 1)[:, 0]
+        else:
+            model: Any = SimpleNamespace(num_domains=domains)
+            aim = draws * len(attack.aims(model, np.zeros((1, 2)), np.zeros(1, "int32")))
+        if isinstance(attack, GateEvasion) and attack.branch is None:
+            guard = min(self.threat.domain(attack.norm), domains - 1)
+            attack = dataclasses.replace(attack, branch=guard)
+        scale = ops.std(logits, axis=1, keepdims=True) + 1e-6
+        return attack, problem._replace(aim=ops.cast(aim, "int32"), logit_scale=scale)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import keras
 
+from gbn_core.errors import InputError
 from gbn_keras.attacks.losses import divergence
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.step import Step
 

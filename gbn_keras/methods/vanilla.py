@@ -13,5 +13,7 @@ from gbn_keras.methods.step import Step
 class Vanilla(Method):
     """Clean images only."""
 
+    is_adversarial = False
+
     def examples(self, step: Step) -> dict[str, Examples]:
         return {"clean": Examples(step.images)}

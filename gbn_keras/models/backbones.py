@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import layers
 
+from gbn_core.errors import InputError, require_choice
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice
 from gbn_keras.models.imagenet_weights import REPOSITORIES, read_weights, weights_file
 from gbn_keras.models.parts import Blueprint
 

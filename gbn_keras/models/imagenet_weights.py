@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gbn_keras.errors import InputError
+from gbn_core.errors import InputError
 
 REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 _FILE = "model.safetensors"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import keras
 from keras import layers
 
+from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_choice, require_count
 from gbn_keras.layers.conversion import check_gate_options, choose_layers, convert
 
 NORMALIZATIONS = ("gbn", "bn", "mn")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import keras
 from keras import layers
 
+from gbn_core.errors import InputError, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.errors import InputError, require_count
 from gbn_keras.models.parts import Blueprint, convolve
 
 

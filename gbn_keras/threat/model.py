@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Self
 
-from gbn_keras.errors import InputError, require_count
+from gbn_core.errors import InputError, require_count
 
 NORM_NAMES = ("l1", "l2", "linf")
 

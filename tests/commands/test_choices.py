@@ -206,7 +206,7 @@ def test_native_notices_are_dropped_and_the_last_words_of_a_crash_are_not(tmp_pa
         "os.write(2, b'I0000 00:00 port.cc] oneDNN is on\\nF0000 00:00 guard.cc] no AVX\\n')\n"
         "os._exit(1)\n"
     )
-    code = "from export.quiet import *\nwith importing_quietly():\n    import tensorflow"
+    code = "from gbn_core.quiet import *\nwith importing_quietly():\n    import tensorflow"
     result = subprocess.run(
         [sys.executable, "-c", code],
         cwd=tmp_path,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from gbn_keras.evaluation.suites import SUITES
 from gbn_keras.methods.schedules import SCHEDULES
 from tests.commands.tools import finish, start
@@ -108,7 +108,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
     ],
 )
 def test_a_bad_recipe_is_refused(text, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(InputError, match=message):
         from_toml(text, "mine.toml")
 
 

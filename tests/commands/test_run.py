@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import gbn_keras as gbn
-from export.commands import UsageError
 from export.loading import load_model
+from gbn_core.errors import InputError
 from tests.commands.tools import (
     finish,
     history,
@@ -229,7 +229,7 @@ def test_a_model_for_any_size_keeps_the_runs_size_even_if_it_has_no_onnx_form(
     tmp_path, monkeypatch
 ):
     def impossible(*arguments):
-        raise UsageError("No such operator.")
+        raise InputError("No such operator.")
 
     monkeypatch.setattr("export.onnx_writer.write", impossible)
     recipe = write_project(tmp_path, 'method = "vanilla"\nepochs = 1\n')

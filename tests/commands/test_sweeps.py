@@ -3,7 +3,8 @@ import io
 
 import pytest
 
-from export.commands import Failure, UsageError
+from gbn_core.commands import Failure
+from gbn_core.errors import InputError
 from tests.commands.tools import refused, report, snapshot, write_project
 from training import compare, run
 from training.recipes import from_toml, overridden, packaged_names, read_recipe, sweep_runs
@@ -83,7 +84,7 @@ def test_folder_names_are_safe_and_distinct():
     ],
 )
 def test_a_bad_sweep_is_refused_before_any_run(table, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(InputError, match=message):
         from_toml(f"[sweep]\n{table}", "test")
 
 

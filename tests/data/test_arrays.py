@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from tests.data.helpers import bytes_of, noise, save_image, save_npz
 from training.data import describe_resize, digest, load_data, read_image
 
@@ -83,7 +83,7 @@ def test_digest_sees_a_pixel_a_label_and_the_order(tmp_path):
     ],
 )
 def test_bad_arrays_are_refused_with_what_was_seen(tmp_path, changes, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(InputError, match=message):
         load_data(save_npz(tmp_path, **changes))
 
 
@@ -93,7 +93,7 @@ def test_bad_arrays_are_refused_with_what_was_seen(tmp_path, changes, message):
 def test_a_damaged_file_is_named(tmp_path, damage):
     path = Path(save_npz(tmp_path))
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(UsageError, match=r"data\.npz is damaged"):
+    with pytest.raises(InputError, match=r"data\.npz is damaged"):
         load_data(str(path))
 
 
@@ -103,9 +103,9 @@ def test_evaluation_needs_no_training_arrays_and_follows_the_model(tmp_path):
     assert (len(data.train), data.class_names, data.image_shape) == (0, tuple("dcba"), (6, 8, 1))
     assert data.train.images([]).shape == (0, 6, 8, 1)
     np.testing.assert_array_equal(data.test.labels, LABELS)
-    with pytest.raises(UsageError, match="labels up to 2, and the model has 2 classes"):
+    with pytest.raises(InputError, match="labels up to 2, and the model has 2 classes"):
         load_data(path, class_names=["a", "b"], need_train=False)
-    with pytest.raises(UsageError, match="1 channels and the model takes 4"):
+    with pytest.raises(InputError, match="1 channels and the model takes 4"):
         load_data(path, channels=4, need_train=False)
 
 

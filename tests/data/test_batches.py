@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from tests.data.helpers import noise, save_folder
 from training.data import Split, load_data
 from training.data.batches import batches, reporting_bad_files
@@ -66,5 +66,5 @@ def test_damage_found_mid_epoch_is_named(tmp_path):
     save_folder(tmp_path, ["train/a/0.png", "train/b/0.png", "test/a/0.png"])
     train = load_data(str(tmp_path)).train
     (tmp_path / "train/b/0.png").write_text("junk")
-    with pytest.raises(UsageError, match=r"^\S+b/0\.png is damaged.*it\.$"), reporting_bad_files():
+    with pytest.raises(InputError, match=r"^\S+b/0\.png is damaged.*it\.$"), reporting_bad_files():
         list(batches(train, 2, seed=0, epoch=0))

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from PIL import ExifTags, Image
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from tests.data.helpers import noise, save_image
 from training.data import read_image
 
@@ -63,5 +63,5 @@ def test_unusable_files_are_named(tmp_path):
         ("postscript.png", "postscript.png is damaged or not in a known format"),
         ("raw.tif", r"raw.tif: its values run from .* outside \[0, 1\]"),
     ]:
-        with pytest.raises(UsageError, match=message):
+        with pytest.raises(InputError, match=message):
             read_image(tmp_path / name, (6, 8, 3))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from tests.data.helpers import bytes_of, noise, save_folder, save_image, save_npz
 from training.data import describe_resize, digest, load_data
 
@@ -119,7 +119,7 @@ def test_labels_follow_the_model(tmp_path):
     assert labels(["eel", "dog", "cat"]) == [0, 0, 2]
     assert labels(["0", "1"]) == [0, 1, 1]
     for other in ["cat", "dog"], ["0", "1", "2"]:
-        with pytest.raises(UsageError, match=r"does not know: .*'eel'"):
+        with pytest.raises(InputError, match=r"does not know: .*'eel'"):
             labels(other)
 
 
@@ -136,7 +136,7 @@ def test_labels_follow_the_model(tmp_path):
 )
 def test_unusable_layouts_are_refused(tmp_path, names, message):
     save_folder(tmp_path, names)
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(InputError, match=message):
         load_data(str(tmp_path))
 
 
@@ -146,7 +146,7 @@ def test_a_damaged_image_is_named_on_loading(tmp_path, name, kept, pack):
     save_folder(tmp_path / "set", files("ab"))
     path = save_image(tmp_path / "set/b" / name, noise(64, 64, 3))
     path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(UsageError, match=f"set/b/{name}"):
+    with pytest.raises(InputError, match=f"set/b/{name}"):
         load_data(pack(tmp_path / "set"))
 
 
@@ -156,10 +156,10 @@ def test_a_damaged_archive_is_named(tmp_path):
     good = path.read_bytes()
     inside = good.index(b"set/b/1.png") + 60
     path.write_bytes(good[:inside] + bytes(8) + good[inside + 8 :])
-    with pytest.raises(UsageError, match=r"set/b/1\.png in .*set\.zip is damaged"):
+    with pytest.raises(InputError, match=r"set/b/1\.png in .*set\.zip is damaged"):
         load_data(str(path))
     path.write_bytes(good[:1000])
-    with pytest.raises(UsageError, match=r"set\.zip is damaged"):
+    with pytest.raises(InputError, match=r"set\.zip is damaged"):
         load_data(str(path))
 
 
@@ -188,10 +188,10 @@ def test_tiny_imagenet_takes_labels_from_its_annotations(tiny_imagenet, pack):
 def test_tiny_imagenet_needs_all_its_annotations(tiny_imagenet):
     annotations = tiny_imagenet / "val/val_annotations.txt"
     annotations.write_text("val_0.JPEG n2\nval_2.JPEG n2\n")
-    with pytest.raises(UsageError, match=r"no line for val_1\.JPEG"):
+    with pytest.raises(InputError, match=r"no line for val_1\.JPEG"):
         load_data(str(tiny_imagenet))
     annotations.unlink()
-    with pytest.raises(UsageError, match=r"val_annotations\.txt is missing"):
+    with pytest.raises(InputError, match=r"val_annotations\.txt is missing"):
         load_data(str(tiny_imagenet))
 
 

@@ -18,13 +18,13 @@ CAPPED_LOADER = """
 import json, resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
 resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data import load_data
 messages = {}
 for source in sys.argv[1:]:
     try:
         load_data(source)
-    except UsageError as error:
+    except InputError as error:
         messages[source.rpartition("/")[2]] = str(error)
 assert "tensorflow" not in sys.modules
 print(json.dumps(messages))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from tests.data.helpers import bytes_of, noise
 from training.data import describe_resize, digest, load_data, network
 from training.data.network import any_reachable
@@ -79,7 +79,7 @@ def test_a_data_set_is_prepared_once_and_read_in_stored_order(tmp_path, monkeypa
 
     (shard,) = tmp_path.rglob("*validation.tfrecord*")
     shard.write_bytes(shard.read_bytes()[:100])
-    with pytest.raises(UsageError, match=r"local_noise/1\.0\.0 is damaged"):
+    with pytest.raises(InputError, match=r"local_noise/1\.0\.0 is damaged"):
         load_data("local_noise")
 
 
@@ -94,7 +94,7 @@ def test_mixed_sizes_and_no_test_split():
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10"])
 def test_without_a_network_the_alternatives_are_named(name):
-    with pytest.raises(UsageError, match=r"cannot be reached.*mnist-sample.*\.npz.*folder"):
+    with pytest.raises(InputError, match=r"cannot be reached.*mnist-sample.*\.npz.*folder"):
         load_data(name)
 
 
@@ -113,7 +113,7 @@ def test_without_a_network_the_alternatives_are_named(name):
 )
 def test_a_wrong_name_is_not_blamed_on_the_network(tmp_path, source, message):
     (tmp_path / "photos").mkdir()
-    with pytest.raises(UsageError, match=message) as refusal:
+    with pytest.raises(InputError, match=message) as refusal:
         load_data(source)
     assert "network" not in str(refusal.value)
 

@@ -59,6 +59,21 @@ def statistics_stay_equal_and_finite():
         assert (flat_weights(model.classifier) != before).mean() > 0.8
 
 
+def an_overflow_on_the_second_replica_skips_the_step():
+    keras.config.set_dtype_policy("mixed_float16")
+    with STRATEGY.scope():
+        model = compiled(dense_net(), "vanilla", LINF)
+    keras.config.set_dtype_policy("float32")
+    before, scale = flat_weights(model.classifier), float(model.optimizer.dynamic_scale)
+    weights = np.repeat([1e-3, 1e6], 4)
+    model.fit(*batch(8), sample_weight=weights, batch_size=8, shuffle=False, verbose=0)
+    assert (flat_weights(model.classifier) == before).all()
+    assert float(model.optimizer.dynamic_scale) == scale / 2
+    model.fit(*batch(8), sample_weight=np.full(8, 1e-3), batch_size=8, verbose=0)
+    assert_mirrored(model)
+    assert (flat_weights(model.classifier) != before).any()
+
+
 def replicas_draw_different_noise():
     from gbn_keras.fitting.steps import make_step
 
@@ -99,6 +114,7 @@ if __name__ == "__main__":
         a_synchronized_step_equals_one_device()
         statistics_stay_equal_and_finite()
         replicas_draw_different_noise()
+        an_overflow_on_the_second_replica_skips_the_step()
     else:
         the_commands_use_both(Path(sys.argv[2]))
     print("all checks ran")

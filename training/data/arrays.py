@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
+from gbn_core.pixels import ROUNDING
 from training.data.classes import number_classes, placeholder_names
 from training.data.limits import MAX_CLASSES, check_pixels
 from training.data.request import Request
@@ -34,14 +35,14 @@ def data_from_arrays(
 
     height, width, channels = stored_shape = test.images.shape[1:]
     if train.images.shape[1:] != stored_shape:
-        raise UsageError(
+        raise InputError(
             f"In {request.source}, training images have shape {train.images.shape[1:]} and test "
             f"images {stored_shape}. Store both at one size."
         )
     size = request.size_for((height, width, channels), default=(height, width))
     image_shape = (*size, request.channels or channels)
     if channels != image_shape[2] and {channels, image_shape[2]} != {1, 3}:
-        raise UsageError(
+        raise InputError(
             f"The images of {request.source} have {channels} channels and the model takes "
             f"{image_shape[2]}. Use data of the kind that the model was trained on."
         )
@@ -65,7 +66,7 @@ def _classes(request: Request, found: tuple[str, ...]) -> tuple[tuple[str, ...],
         return class_names, np.array(labels, np.int32)
     # Bare numbers are the model's own labels, whatever it calls them.
     if len(found) > len(known):
-        raise UsageError(
+        raise InputError(
             f"{request.source} has labels up to {len(found) - 1}, and the model has {len(known)} "
             f"classes. Use data whose labels run from 0 to {len(known) - 1}."
         )
@@ -84,7 +85,7 @@ def _split(images: np.ndarray, labels: np.ndarray, image_shape: ImageShape) -> S
 def _checked(arrays: Arrays, part: str, source: str) -> Arrays:
     images = _checked_images(arrays.images, f"x_{part} in {source}")
     if arrays.labels.shape[:1] != images.shape[:1]:
-        raise UsageError(
+        raise InputError(
             f"In {source}, x_{part} has {len(images)} images and y_{part} has shape "
             f"{arrays.labels.shape}. Give one label for each image."
         )
@@ -93,14 +94,14 @@ def _checked(arrays: Arrays, part: str, source: str) -> Arrays:
 
 def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
     if images.ndim not in (3, 4) or images.size == 0:
-        raise UsageError(
+        raise InputError(
             f"{name} has shape {images.shape}. Store one or more images as (N, height, width) or "
             "(N, height, width, channels)."
         )
     if images.ndim == 3:
         images = images[..., None]
     if images.shape[1] <= _MOST_COLOUR_CHANNELS < images.shape[3]:
-        raise UsageError(
+        raise InputError(
             f"{name} has shape {images.shape}, which looks channels first. "
             "Store `x.transpose(0, 2, 3, 1)`."
         )
@@ -108,29 +109,29 @@ def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
     if images.dtype == np.uint8:
         return images
     if images.dtype.kind not in "fb":
-        raise UsageError(
+        raise InputError(
             f"{name} has dtype {images.dtype}. Store uint8 in [0, 255] or floats in [0, 1]."
         )
     low, high = float(images.min()), float(images.max())
     if np.isnan(low):
-        raise UsageError(f"{name} contains NaN. Remove or repair those images.")
-    if low < 0 or high > 1:
+        raise InputError(f"{name} contains NaN. Remove or repair those images.")
+    if low < -ROUNDING or high > 1 + ROUNDING:
         remedy = "Undo any standardisation" if low < 0 else "Divide 0-255 values by 255"
-        raise UsageError(
+        raise InputError(
             f"{name} has values from {low:.8g} to {high:.8g}, and float images must lie in "
             f"[0, 1]. {remedy}, or store uint8."
         )
-    return images.astype(np.float32, copy=False)
+    return (images.clip(0, 1) if low < 0 or high > 1 else images).astype(np.float32, copy=False)
 
 
 def _checked_labels(labels: np.ndarray, name: str) -> np.ndarray:
     remedy = "Store class numbers from 0, as (N,) or (N, 1), or one-hot rows."
     if labels.dtype.kind not in "iufb" or labels.ndim > 2 or labels.size == 0:
-        raise UsageError(f"{name} has dtype {labels.dtype} and shape {labels.shape}. {remedy}")
+        raise InputError(f"{name} has dtype {labels.dtype} and shape {labels.shape}. {remedy}")
     if labels.ndim == 2 and labels.shape[1] > 1:
         one_hot = ((labels == 1).sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
         if not one_hot.all():
-            raise UsageError(
+            raise InputError(
                 f"{name} has shape {labels.shape}, but row {one_hot.argmin()} is not one-hot. "
                 f"{remedy}"
             )
@@ -138,7 +139,7 @@ def _checked_labels(labels: np.ndarray, name: str) -> np.ndarray:
     values = labels.ravel().astype(np.float64)
     valid = (values >= 0) & (values < MAX_CLASSES) & (values == np.floor(values))
     if not valid.all():
-        raise UsageError(
+        raise InputError(
             f"{name} has the label {labels.ravel()[valid.argmin()]}, which is not a whole number "
             f"from 0 to {MAX_CLASSES - 1:,}. {remedy}"
         )

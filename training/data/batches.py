@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import tensorflow as tf
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.split import Split
 
 _PARALLEL_BATCHES = 4
@@ -61,12 +61,12 @@ def batches(
 
 @contextmanager
 def reporting_bad_files() -> Iterator[None]:
-    """Restores the `UsageError` about a file, which tf.data wraps in an error of its own."""
+    """Restores the `InputError` about a file, which tf.data wraps in an error of its own."""
     try:
         yield
     except tf.errors.OpError as error:
-        if found := re.search(rf"{UsageError.__name__}: (.+)", error.message):
-            raise UsageError(found[1]) from error
+        if found := re.search(rf"{InputError.__name__}: (.+)", error.message):
+            raise InputError(found[1]) from error
         raise
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.request import Request
 
 _NAMES_SHOWN = 10
@@ -23,7 +23,7 @@ def number_classes(request: Request, found: Sequence[str]) -> tuple[tuple[str, .
     known = request.class_names
     if known is None:
         if request.need_train and len(found) < 2:
-            raise UsageError(
+            raise InputError(
                 f"{request.source} has only the class {_listed(found)}, and training needs two or "
                 "more. Give each class its own folder or label."
             )
@@ -34,7 +34,7 @@ def number_classes(request: Request, found: Sequence[str]) -> tuple[tuple[str, .
         return known, [labels[name] for name in found]
     if known == placeholder_names(len(found)):
         return tuple(found), list(range(len(found)))
-    raise UsageError(
+    raise InputError(
         f"{request.source} has classes that the model does not know: {_listed(unknown)}. "
         f"The model's {len(known)} classes are {_listed(known)}. Rename or remove the others."
     )

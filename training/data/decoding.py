@@ -8,19 +8,22 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
+from gbn_core.pixels import ROUNDING
 from training.data.limits import MAX_PIXELS, check_pixels
 from training.data.resizing import resize
 from training.data.split import ImageShape, to_unit_range
 
 ImageFile = Path | IO[bytes]
 
-# HEIC is listed though Pillow cannot read it, so that such photos are refused and not skipped.
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".avif", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"),
+    *(".avif", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".hif"),
 )
 # Pillow would otherwise go by content alone, and hand PostScript to an interpreter.
 _FORMATS = sorted(
@@ -49,7 +52,7 @@ def decode(file: ImageFile, name: str, image_shape: ImageShape) -> np.ndarray:
 
 def mode_for(channels: int) -> str:
     if channels not in _MODE_BY_CHANNELS:
-        raise UsageError(
+        raise InputError(
             f"The model takes {channels} channels, and image files give 1 or 3. "
             "Pass the images as arrays in an .npz file."
         )
@@ -63,21 +66,21 @@ def open_image(file: ImageFile, name: str) -> Iterator[Image.Image]:
         with Image.open(file, formats=_FORMATS) as image:
             check_pixels(name, image.height, image.width)
             yield image
-    except UsageError:
+    except InputError:
         raise
     except Image.DecompressionBombError as error:
-        raise UsageError(
+        raise InputError(
             f"{name} is past the limit of {MAX_PIXELS:,} pixels an image. Scale it down."
         ) from error
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise UsageError(f"Cannot open {name}: {error.strerror}. Check the path.") from error
+        raise InputError(f"Cannot open {name}: {error.strerror}. Check the path.") from error
     except UnidentifiedImageError as error:
-        raise UsageError(
+        raise InputError(
             f"{name} is damaged or not in a known format ({', '.join(_FORMATS)}). "
             "Convert, replace or remove it."
         ) from error
     except (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError) as error:
-        raise UsageError(f"Cannot decode {name}: {error}. Replace or remove it.") from error
+        raise InputError(f"Cannot decode {name}: {error}. Replace or remove it.") from error
 
 
 def as_displayed(image: Image.Image, mode: str) -> Image.Image:
@@ -96,6 +99,6 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     white = 1 if image.mode == "F" else 65535
     values = np.asarray(image, np.float32)
     low, high = values.min(), values.max()
-    if not 0 <= low <= high <= white:
+    if not -ROUNDING <= low <= high <= white + ROUNDING:
         raise ValueError(f"its values run from {low:g} to {high:g}, outside [0, {white}]")
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

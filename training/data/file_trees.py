@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.limits import MAX_ARCHIVE_BYTES, MAX_ARCHIVED_FILE_BYTES, check_bytes
 
 
@@ -41,7 +41,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
     for member in archive.infolist():
         # For other methods `zipfile` inflates a whole block, however large, to read one byte.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise UsageError(
+            raise InputError(
                 f"{member.filename} in {path} is compressed by a method other than deflate. "
                 "Unpack the archive, or pack it again with the default method."
             )
@@ -53,10 +53,10 @@ def naming_damage(name: str) -> Iterator[None]:
     """Reports a failure to read an archive under `name`."""
     try:
         yield
-    except UsageError:
+    except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
-        raise UsageError(
+        raise InputError(
             f"{name} is damaged or unreadable ({error}). Download or write the archive again."
         ) from error
 
@@ -67,7 +67,7 @@ class _Folder:
         try:
             self.names = list(_walk(self._root, "", frozenset()))
         except OSError as error:
-            raise UsageError(
+            raise InputError(
                 f"Cannot list {error.filename}: {error.strerror}. Make it readable or remove it."
             ) from error
 

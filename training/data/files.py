@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.cache import PixelCache
 from training.data.classes import number_classes, sorted_names
 from training.data.decoding import IMAGE_SUFFIXES, decode
@@ -43,14 +43,14 @@ def data_from_files(request: Request, tree: FileTree, train: Listing, test: List
         test_names, test_labels = train_names[is_test], train_labels[is_test]
         train_names, train_labels = train_names[~is_test], train_labels[~is_test]
     if not len(test_names):
-        raise UsageError(
+        raise InputError(
             f"{request.source} has too few images to set any aside for testing. "
             "Add images, or a test/ folder of class folders."
         )
     if not request.need_train:
         train_names, train_labels = train_names[:0], train_labels[:0]
     elif not len(train_names):
-        raise UsageError(
+        raise InputError(
             f"{request.source} has test images only. Add a train/ folder of class folders."
         )
 

@@ -1,6 +1,6 @@
 """Bounds that turn a hostile or mistaken file into a quick refusal."""
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 
 GIB = 2**30
 
@@ -15,7 +15,7 @@ STREAM_INSTEAD = "Store the images as files in class folders, which are streamed
 
 def check_pixels(name: str, height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise UsageError(
+        raise InputError(
             f"{name} is {height}x{width}, past the limit of {MAX_PIXELS:,} pixels an image. "
             "Scale it down."
         )
@@ -23,7 +23,7 @@ def check_pixels(name: str, height: int, width: int) -> None:
 
 def check_bytes(name: str, size: int, limit: int, remedy: str) -> None:
     if size > limit:
-        raise UsageError(
+        raise InputError(
             f"{name} unpacks to {size / GIB:,.2f} GiB, past the limit of {limit / GIB:g} GiB. "
             f"{remedy}"
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli_w
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.formats import require_known_format
 from training.recipes.schema import ARCHITECTURES, BACKBONES, FORMAT, NAMED_WEIGHTS, NORMS, Recipe
 from training.recipes.sweeps import sweep_runs
@@ -41,19 +41,19 @@ def read_recipe(name: str | Path) -> Recipe:
     is_packaged = name in packaged_names()
     path = _FOLDER / f"{name}.toml" if is_packaged else Path(name)
     if path.suffix == ".keras" or path.is_dir():
-        raise UsageError(
+        raise InputError(
             f"{path} is not a recipe. Give a model with --model, and images with --data."
         )
     if not path.is_file():
-        raise UsageError(
+        raise InputError(
             f"There is no recipe {name}. Give a TOML file or one of {', '.join(packaged_names())}."
         )
     if path.stat().st_size > MOST_BYTES:
-        raise UsageError(f"{path} is larger than 1 MiB, the limit for a recipe. Give a TOML file.")
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a recipe. Give a TOML file.")
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     return _anchored(from_toml(text, str(path)), None if is_packaged else path.parent)
 
 
@@ -61,7 +61,7 @@ def from_toml(text: str, source: str) -> Recipe:
     try:
         keys = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{source} is not valid TOML ({error}). Correct it.") from error
+        raise InputError(f"{source} is not valid TOML ({error}). Correct it.") from error
     require_known_format(source, keys.get("format", FORMAT), FORMAT)
     recipe = validated(keys, f"In {source}, ")
     sweep_runs(recipe)  # A mistake in the last run should not wait for the others.

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from export.arguments import convention_of
+
 FORMAT = 1
 NORMS = ("l1", "l2", "linf")
 SUITES = ("none", "pgd", "quick", "standard", "paper")
@@ -81,6 +83,13 @@ class Recipe(BaseModel):
     gated_layers: list[int] | None = None
     synchronized: bool = False
 
+    scale: Annotated[float, Field(gt=0)] | None = None
+    mean: float | list[float] | None = None
+    std: float | list[float] | None = None
+    channels_first: bool | None = None
+    output: str | int | None = None
+    returns: Literal["logits", "probabilities", "log-probabilities"] | None = None
+
     l1: Radius | None = None
     l2: Radius | None = None
     linf: Annotated[float, BeforeValidator(parse_linf_radius)] | None = None
@@ -135,6 +144,16 @@ class Recipe(BaseModel):
             raise ValueError(
                 f"{given[0]} is for the models {' and '.join(BACKBONES)}, and the model is "
                 f"{self.model}; to fine-tune a .keras file, give it as the model"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_file_for_its_convention(self) -> Self:
+        given = convention_of(self).stated
+        if given and is_drawn(self.model) and "model" not in (self.sweep or {}):
+            raise ValueError(
+                f"{min(given)} says how to call a model of your own, and the model is "
+                f"{self.model}; give a .keras or .h5 file as the model, or leave it out"
             )
         return self
 

@@ -6,7 +6,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.recipes.schema import Recipe
 from training.recipes.validation import validated
 
@@ -18,10 +18,10 @@ def sweep_runs(recipe: Recipe) -> dict[str, Recipe]:
     """Each run's recipe, by the name of its folder."""
     sweep, keys = recipe.sweep or {}, recipe.model_dump(exclude={"sweep"}, exclude_none=True)
     if "sweep" in sweep:
-        raise UsageError("A sweep cannot list sweeps. Take `sweep` out of its table.")
+        raise InputError("A sweep cannot list sweeps. Take `sweep` out of its table.")
     count = math.prod(map(len, sweep.values()))
     if count > MOST_RUNS:
-        raise UsageError(f"The sweep has {count:,} runs. List values for at most {MOST_RUNS:,}.")
+        raise InputError(f"The sweep has {count:,} runs. List values for at most {MOST_RUNS:,}.")
     runs = {}
     for number, values in enumerate(itertools.product(*sweep.values()), 1):
         chosen = dict(zip(sweep, values, strict=True))

@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.recipes.schema import Recipe
 
 
@@ -13,7 +13,7 @@ def validated(keys: dict[str, Any], place: str) -> Recipe:
     try:
         return Recipe.model_validate(keys)
     except pydantic.ValidationError as error:
-        raise UsageError(f"{place}{_explain(error.errors())}") from error
+        raise InputError(f"{place}{_explain(error.errors())}") from error
 
 
 def _explain(problems: list[Any]) -> str:
@@ -27,6 +27,8 @@ def _explain(problems: list[Any]) -> str:
         return text + ("?" if "did you mean" in text else ".")
     if key == "sweep":
         return "sweep must be a table that gives each of its keys a list of values, not empty."
+    if key in ("mean", "std"):
+        return f"{key} must be a number, or a list of one for each channel."
     if key == "steps":
         return "steps must be a positive integer, or a table of them for l1, l2 and linf."
     return f"{key} {problem['msg'].removeprefix('Input ')}; got {problem['input']!r:.80}."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 import gbn_keras as gbn
+from export.arguments import as_flags
+from gbn_core.convention import Convention
 from training.cluster import Cluster
 from training.formats import replacing, write_text
 from training.reporting.journal import FolderJournal
@@ -35,6 +38,7 @@ class Assessment:
     saves_examples: bool = False
     imports: Sequence[str] = ()
     gate_accuracies: Sequence[float] = ()
+    convention: Convention = Convention()  # noqa: RUF009  (it is frozen)
 
     def run(
         self,
@@ -63,10 +67,10 @@ class Assessment:
         report = dataclasses.replace(report, warnings=[*warnings, *report.warnings])
         if self.saves_examples:
             self._save_examples(report, images)
-        is_keras = isinstance(classifier, keras.Model)
+        weights = sum(math.prod(each.shape) for each in classifier.weights)
         summary = report.to_dict() | {
             "class_names": list(self.class_names),
-            "weights": classifier.count_params() if is_keras else None,
+            "weights": weights or None,
             "settings": self._settings(images),
         }
         if self.gate_accuracies:
@@ -78,10 +82,10 @@ class Assessment:
         print(report, flush=True)
 
     def _save_examples(self, report: gbn.Report, images: np.ndarray) -> None:
-        arrays = {"images": images, "labels": report.labels, **report.adversarial}
+        arrays: dict[str, Any] = {"images": images, "labels": report.labels, **report.adversarial}
         arrays |= {f"{norm}_broken": ~alive for norm, alive in report.survives.items()}
         with replacing(self.folder / "adversarial.npz") as stream:
-            np.savez_compressed(stream, allow_pickle=False, **arrays)
+            np.savez_compressed(stream, **arrays)
 
     def _settings(self, images: np.ndarray) -> dict[str, str]:
         flags = {
@@ -101,7 +105,9 @@ class Assessment:
         return {
             "model": str(self.model_path),
             "data": self.data,
-            "command": shlex.join(["gbn-evaluate", str(self.model_path), *words]),
+            "command": shlex.join(
+                ["gbn-evaluate", str(self.model_path), *as_flags(self.convention), *words]
+            ),
             "device": self.cluster.describe(),
             "gbn-keras": gbn.__version__,
             "keras": keras.__version__,

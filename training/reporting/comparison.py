@@ -9,7 +9,7 @@ from typing import Any
 
 from scipy import stats
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.formats import require_known_format
 from training.recipes import Recipe, read_recipe, sweep_runs
 
@@ -55,7 +55,7 @@ def run_folders(folder: Path) -> list[Path]:
         return [folder]
     runs = [folder / name for name in sweep_runs(recipe)]
     if not all((run / "report.json").is_file() for run in runs):
-        raise UsageError(
+        raise InputError(
             f"The sweep in {folder} is not finished. Go on with --resume, or name its runs."
         )
     return runs
@@ -66,7 +66,7 @@ def read_run(folder: Path) -> Run:
         folder / name for name in ("report.json", "config.toml", "history.csv")
     )
     if not path.is_file():
-        raise UsageError(f"{folder} has no report.json. Give the folder of a finished run.")
+        raise InputError(f"{folder} has no report.json. Give the folder of a finished run.")
     recipe = read_recipe(config) if config.is_file() else None
     try:
         report = json.loads(path.read_bytes())
@@ -92,10 +92,10 @@ def read_run(folder: Path) -> Run:
             _settings(recipe) if recipe else None,
             sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
         )
-    except UsageError:
+    except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(
+        raise InputError(
             f"report.json or history.csv in {folder} is damaged ({error!r}). Restore it."
         ) from error
 
@@ -116,7 +116,7 @@ def ranked_rows(runs: list[Run]) -> list[Row]:
             if value != first.terms[key]
         ]
         if differences:
-            raise UsageError(
+            raise InputError(
                 f"Cannot rank {first.folder} with {run.folder}: they differ in "
                 f"{', '.join(differences)}. Evaluate them on the same images, radii and suite."
             )

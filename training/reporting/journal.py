@@ -72,7 +72,7 @@ def _pack(findings: dict[str, Finding]) -> bytes:
         for key, value in finding._asdict().items()
     }
     stream = io.BytesIO()
-    np.savez(stream, allow_pickle=False, **arrays)
+    np.savez(stream, **arrays)  # type: ignore[arg-type]
     return stream.getvalue()
 
 

@@ -8,6 +8,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from gbn_core.caller import describe_guesses
 from gbn_keras import Report
 from gbn_keras.attacks.check import distances
 
@@ -31,6 +32,7 @@ def render_page(summary: dict[str, Any], report: Report, images: np.ndarray) -> 
     names = summary["class_names"]
     return template("report.html").render(
         report=summary,
+        guesses=describe_guesses(report.convention),
         attacked=list(report.survives),
         pictures={norm: _broken_examples(report, images, norm) for norm in report.survives},
         class_name=lambda label: names[label] if 0 <= label < len(names) else f"class {label}",

@@ -8,9 +8,11 @@ from typing import Any
 import keras
 
 import gbn_keras as gbn
-from export.commands import UsageError
-from export.loading import LoadedModel, is_pretrained, load_model
-from gbn_keras.errors import require_choice
+from export.arguments import convention_of
+from export.loading import LoadedModel, load_model
+from gbn_core.convention import Convention
+from gbn_core.errors import InputError, require_choice
+from gbn_core.locating import is_pretrained, locate_model
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.methods import METHODS, Method
 from gbn_keras.models.backbones import STAGES
@@ -32,7 +34,7 @@ def make_method(recipe: Recipe) -> Method:
     options: dict[str, Any] = dict(recipe.method_options)
     for name, value in options.items():
         if name not in own:
-            raise UsageError(
+            raise InputError(
                 f"The method {recipe.method} has no option `{name}`. Its method_options are: "
                 f"{', '.join(own) or 'none'}."
             )
@@ -40,7 +42,7 @@ def make_method(recipe: Recipe) -> Method:
         if default is None:
             options[name] = keras_model(str(value)).function
         elif isinstance(value, str) or isinstance(value, bool) != isinstance(default, bool):
-            raise UsageError(f"`{name}` must be a value like {default}; got {value!r}.")
+            raise InputError(f"`{name}` must be a value like {default}; got {value!r}.")
     method = kind(**recipe.model_dump(include=_METHOD_KEYS, exclude_none=True), **options)
     method.check(gbn.ThreatModel(**recipe.training_radii))
     return method
@@ -48,16 +50,17 @@ def make_method(recipe: Recipe) -> Method:
 
 def starting_model(recipe: Recipe) -> LoadedModel | None:
     """The model to fine-tune; None for an architecture's name."""
-    return None if is_drawn(recipe.model) else model_to_fine_tune(recipe.model)
+    return None if is_drawn(recipe.model) else model_to_fine_tune(recipe)
 
 
-def model_to_fine_tune(model: str) -> LoadedModel:
+def model_to_fine_tune(recipe: Recipe) -> LoadedModel:
+    model = recipe.model
     if not Path(model).exists() and not is_pretrained(model):
-        raise UsageError(
+        raise InputError(
             f"There is no model {model}. Give a .keras file, a run folder, or one of "
             f"{', '.join((*BACKBONES, *gbn.models.ARCHITECTURES))}."
         )
-    return keras_model(model)
+    return keras_model(model, convention_of(recipe))
 
 
 def with_settled_weights(recipe: Recipe, cluster: Cluster) -> Recipe:
@@ -74,11 +77,10 @@ def with_settled_weights(recipe: Recipe, cluster: Cluster) -> Recipe:
     return recipe.model_copy(update={"weights": "none" if lack else "imagenet"})
 
 
-def keras_model(path: str | Path) -> LoadedModel:
-    loaded = load_model(path)
-    if loaded.kind != "keras":
-        raise UsageError(f"{path} is an export. Give the .keras file or the run folder.")
-    return loaded
+def keras_model(path: str | Path, convention: Convention | None = None) -> LoadedModel:
+    if locate_model(path)[0] != "keras":
+        raise InputError(f"{path} is an export. Give the .keras file or the run folder.")
+    return load_model(path, convention or Convention())
 
 
 def make_classifier(
@@ -107,7 +109,7 @@ def make_classifier(
     if method.normalization != "bn" and not gated_layers(classifier) and not has_modes:
         classifier = gbn.convert(classifier, **options)
     elif gated_layers(classifier) and (recipe.gates != "pooled" or recipe.gated_layers):
-        raise UsageError(f"{recipe.model} has its gates already. Leave out gates and gated_layers.")
+        raise InputError(f"{recipe.model} has its gates already. Leave out gates and gated_layers.")
     for layer in gated_layers(classifier):
         layer.gating = recipe.gating
     for layer in all_layers(classifier):

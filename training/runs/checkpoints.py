@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from export.commands import Failure, UsageError
+from gbn_core.commands import Failure
+from gbn_core.errors import InputError
 from training.formats import replacing, require_known_format
 
 FORMAT = 1
@@ -51,7 +52,7 @@ def write(folder: Path, arrays: dict[str, np.ndarray], position: Position) -> No
         {"format": FORMAT, "arrays": sorted(arrays), **dataclasses.asdict(position)}
     )
     with replacing(folder / f"epoch-{position.epoch:05}-batch-{position.batch:08}.npz") as stream:
-        np.savez(stream, allow_pickle=False, header=np.array(header), **arrays)
+        np.savez(stream, header=np.array(header), **arrays)  # type: ignore[arg-type]
     for path in sorted(folder.glob("epoch-*.npz"))[:-KEPT]:
         path.unlink()
 
@@ -112,7 +113,7 @@ def assign(model: Any, arrays: dict[str, np.ndarray]) -> None:
     }
     shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
     if shapes != {name: array.shape for name, array in arrays.items()}:
-        raise UsageError(
+        raise InputError(
             "The checkpoint does not fit the model: the data's classes, its image size or the "
             "starting model have changed. Put them back, or choose another --out."
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training import folders
 from training.formats import write_text
 from training.recipes import Recipe, left_to_the_clock, overridden, read_recipe, to_toml
@@ -28,8 +28,8 @@ def refuse_if_taken(folder: Path, resume: bool) -> None:
     if not folders.contents(folder) or (resume and has_run(folder)):
         return
     if has_run(folder):
-        raise UsageError(f"{folder} holds another run. Choose another --out, or add --resume.")
-    raise UsageError(f"{folder} is not empty and holds no run. Choose another --out.")
+        raise InputError(f"{folder} holds another run. Choose another --out, or add --resume.")
+    raise InputError(f"{folder} is not empty and holds no run. Choose another --out.")
 
 
 @contextlib.contextmanager
@@ -86,7 +86,7 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
         and not (key == "epochs" and wanted.epochs > before)
     ]
     if changes:
-        raise UsageError(
+        raise InputError(
             f"Cannot resume {folder} with changed settings: {', '.join(changes)}. Only --epochs "
             "may grow. Leave them as they were, or choose another --out."
         )

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from export.commands import Failure, UsageError
+from gbn_core.commands import Failure
+from gbn_core.errors import InputError
 from gbn_keras.fitting.epochs import EpochKeeper
 from training.data import Split, digest
 from training.data.batches import batches, reporting_bad_files
@@ -70,7 +71,7 @@ class Loop:
             return checkpoints.Position(fingerprint)
         position = checkpoints.restore(self.model, content)
         if position.data_digest != fingerprint:
-            raise UsageError(
+            raise InputError(
                 f"The training images in {self.recipe.data} have changed since the run began. "
                 "Put them back, or choose another --out."
             )

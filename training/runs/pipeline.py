@@ -7,11 +7,12 @@ from typing import Literal
 import keras
 
 import gbn_keras as gbn
-from export.commands import UsageError
-from export.keras_file import save_keras
 from export.loading import load_model
-from export.metadata import Metadata
-from export.writing import export_as
+from gbn_core.caller import describe_guesses
+from gbn_core.errors import InputError
+from gbn_core.metadata import Metadata
+from gbn_keras.export.keras_file import save_keras
+from gbn_keras.export.writing import export_as
 from gbn_keras.layers.inspection import computing_in
 from training import folders
 from training.cluster import Cluster
@@ -59,7 +60,7 @@ def carry_out(
     rest, validation = hold_out(data.train, held, recipe.seed)
     train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
     if not len(validation) or not len(data.test):
-        raise UsageError(f"{recipe.data} has too few images to validate and test. Add more.")
+        raise InputError(f"{recipe.data} has too few images to validate and test. Add more.")
     test = data.test.take(slice(recipe.examples))
     test_images = test.images(slice(None))
 
@@ -70,7 +71,7 @@ def carry_out(
             model.build((None, *data.image_shape))
             model.compile(assembly.make_optimizer(recipe))
         if model.num_classes != len(data.class_names):
-            raise UsageError(
+            raise InputError(
                 f"The model has {model.num_classes} classes and the data has "
                 f"{len(data.class_names)}. Give the model a last layer that fits the data."
             )
@@ -89,6 +90,10 @@ def carry_out(
             f"Data: {recipe.data}, {len(train):,} training and {len(validation):,} validation "
             f"images in {len(data.class_names)} classes. {describe_resize(data) or ''}".rstrip()
         )
+        if start is not None and (guesses := describe_guesses(model.adapter.summary())):
+            cluster.say(guesses)
+        if hint := cluster.unused_gpu():
+            cluster.say(hint)
         if forecast is not None:
             cluster.say(describe_forecast(recipe, forecast))
         # It checks the checkpoint, which must pass before a shorter run's results move aside.
@@ -144,6 +149,6 @@ def _save_and_export(classifier: keras.Model, metadata: Metadata, folder: Path) 
             print(f"Exporting {name}", flush=True)
             try:
                 export_as(kind, saved, folder / name, metadata)
-            except UsageError as error:
+            except InputError as error:
                 warnings.append(f"There is no {name}. {error}")
     return warnings

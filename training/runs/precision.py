@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.layers.gates import SharedGate
 from gbn_keras.layers.inspection import all_layers, computing_in
 
@@ -47,6 +48,11 @@ def training_in(classifier: keras.Model, precision: str) -> Iterator[None]:
         if isinstance(layer, SharedGate) and layer.kind == "noise"
     ]
     with computing_in(classifier, precision), contextlib.ExitStack() as stack:
-        for layer in (classifier.layers[-1], *noise_gates):
+        for layer in (_last_layer(classifier), *noise_gates):
             stack.enter_context(computing_in(layer, "float32"))
         yield
+
+
+def _last_layer(classifier: keras.Model) -> keras.Layer:
+    inner = classifier.model if isinstance(classifier, WrappedModel) else None
+    return getattr(inner or classifier, "layers", [classifier])[-1]

@@ -21,7 +21,7 @@ class ReplicatedSteps:
         strategy = self.cluster.strategy
         replicas = strategy.num_replicas_in_sync
         if self.model.jit_compile:
-            step = tf.function(step, jit_compile=True)
+            step = tf.function(step, jit_compile=True, autograph=False)
 
         def share(images: tf.Tensor, labels: tf.Tensor, votes: tf.Tensor) -> Any:
             rows = slice(backend.replica_index(), None, replicas)

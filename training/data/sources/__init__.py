@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.limits import check_pixels
 from training.data.request import Request
 from training.data.sources import class_folders, mnist_sample, npz, tfds, tiny_imagenet
@@ -27,7 +27,7 @@ def load_data(
     need_train: bool = True,
     choose_size: Callable[[ImageShape], tuple[int, int]] | None = None,
 ) -> Data:
-    """Opens and checks a data set, and raises `UsageError` for anything wrong with it.
+    """Opens and checks a data set, and raises `InputError` for anything wrong with it.
 
     Args:
         source: `mnist-sample`, an `.npz`, a folder or zip of class folders, Tiny-ImageNet, or a
@@ -39,10 +39,10 @@ def load_data(
         choose_size: Without `image_size`: from the images' usual shape to the size to use.
     """
     if not source:
-        raise UsageError("The data source is empty. Pass `mnist-sample`, a path or a name.")
+        raise InputError("The data source is empty. Pass `mnist-sample`, a path or a name.")
     if image_size is not None:
         if min(image_size) < 1:
-            raise UsageError(f"The image size {image_size} is empty. Pass one such as 32x32.")
+            raise InputError(f"The image size {image_size} is empty. Pass one such as 32x32.")
         check_pixels("The image size", *image_size)
     names = tuple(class_names) if class_names else None
     request = Request(source, image_size, channels, names, need_train, choose_size)
@@ -50,7 +50,7 @@ def load_data(
         if candidate.accepts(request):
             return candidate.load(request)
     problem = "is not in a known form" if request.path.exists() else "does not exist"
-    raise UsageError(
+    raise InputError(
         f"{source} {problem}. Pass `mnist-sample`, an .npz file, a folder or zip of class "
         "folders, Tiny-ImageNet, or a TensorFlow Datasets name."
     )

@@ -3,7 +3,7 @@
 import posixpath
 import sys
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.files import Listing, data_from_files, image_names
 from training.data.request import Request
 from training.data.split import Data
@@ -23,7 +23,7 @@ def load(request: Request) -> Data:
     everything = _listing(names, root)
     if not everything.classes:
         seen = "images, but none in a class folder" if names else "no images"
-        raise UsageError(
+        raise InputError(
             f"{request.source} has {seen}. Lay it out as CLASS/image.png, or as "
             "train/CLASS/image.png and test/CLASS/image.png."
         )
@@ -34,7 +34,7 @@ def load(request: Request) -> Data:
         return data_from_files(request, request.tree, train, test)
     # Here `train/` holds images and no class folders: it is a class, beside `bus/` perhaps.
     if len(folders) > 1 and {name.lower() for name in folders} <= {*_TRAIN_FOLDERS, *_TEST_FOLDERS}:
-        raise UsageError(
+        raise InputError(
             f"In {request.source}, the images of {' and '.join(folders)} have no class folders. "
             "Lay them out as train/CLASS/image.png and test/CLASS/image.png."
         )

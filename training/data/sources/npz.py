@@ -5,7 +5,7 @@ import zipfile
 
 import numpy as np
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.arrays import Arrays, data_from_arrays
 from training.data.file_trees import naming_damage, open_zip
 from training.data.limits import MAX_ARRAY_BYTES, STREAM_INSTEAD, check_bytes
@@ -32,7 +32,7 @@ def load(request: Request) -> Data:
 def _check_keys(archive: zipfile.ZipFile, keys: list[str], source: str) -> None:
     present = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     if missing := [key for key in keys if key not in present]:
-        raise UsageError(
+        raise InputError(
             f"{source} lacks {', '.join(missing)}; it has {', '.join(present) or 'no arrays'}. "
             f"Write it with `numpy.savez(file, {', '.join(f'{key}=...' for key in keys)})`."
         )
@@ -45,7 +45,7 @@ def _declared_bytes(archive: zipfile.ZipFile, key: str, source: str) -> int:
             raise ValueError("its header is not that of a plain array")
         shape, _, dtype = np.lib.format.read_array_header_1_0(member)
     if dtype.hasobject:
-        raise UsageError(
+        raise InputError(
             f"{key} in {source} is an array of Python objects, and loading those could run code. "
             "Store numbers in one array, or images of mixed sizes as files in class folders."
         )
@@ -57,4 +57,4 @@ def _read(archive: zipfile.ZipFile, key: str, source: str) -> np.ndarray:
         with naming_damage(f"{key} in {source}"), archive.open(f"{key}.npy") as member:
             return np.lib.format.read_array(member, allow_pickle=False)
     except MemoryError as error:
-        raise UsageError(f"{key} in {source} does not fit in memory. {STREAM_INSTEAD}") from error
+        raise InputError(f"{key} in {source} does not fit in memory. {STREAM_INSTEAD}") from error

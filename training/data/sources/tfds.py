@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data import network
 from training.data.arrays import Arrays, data_from_arrays
 from training.data.decoding import as_displayed, decode, open_image
@@ -75,12 +75,12 @@ def _builder(name: str) -> Any:
             known = [*tfds.list_builders(), "mnist-sample", *map(str, Path().iterdir())]
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
             hint = f"Did you mean {nearest[0]}? " if nearest else ""
-            raise UsageError(
+            raise InputError(
                 f"{name} does not exist, as a path or as a TensorFlow Datasets name. "
                 f"{hint}{_ALTERNATIVES}"
             ) from error
         except (ValueError, AssertionError) as error:
-            raise UsageError(
+            raise InputError(
                 f"{name} does not exist as a path, and TensorFlow Datasets refuses it: {error} "
                 "Check the part after the data set's name."
             ) from error
@@ -99,7 +99,7 @@ def _supervised_features(builder: Any, name: str) -> tuple[Any, Any]:
         image, label = (builder.info.features[key] for key in keys)
         if isinstance(image, tfds.features.Image) and isinstance(label, tfds.features.ClassLabel):
             return image, label
-    raise UsageError(
+    raise InputError(
         f"{name} in TensorFlow Datasets does not pair each image with one class. "
         "Name an image classification data set, such as mnist or cifar10."
     )
@@ -111,7 +111,7 @@ def _prepare(builder: Any, name: str) -> None:
     # With no network, TFDS itself retries for minutes.
     urls = [url for url in builder.url_infos or () if url.startswith(("http:", "https:"))]
     if urls and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not network.any_reachable(urls):
-        raise UsageError(
+        raise InputError(
             f"{name} is not prepared in {builder.data_dir_root}, and {urls[0]} cannot be reached. "
             f"Connect to the network, or set TFDS_DATA_DIR to a prepared copy. {_ALTERNATIVES}"
         )
@@ -121,7 +121,7 @@ def _prepare(builder: Any, name: str) -> None:
         )
     # Each data set's own code runs here, and may fail in any way.
     except Exception as error:
-        raise UsageError(
+        raise InputError(
             f"TensorFlow Datasets could not prepare {name}: {error}\n{_ALTERNATIVES}"
         ) from error
 
@@ -129,7 +129,7 @@ def _prepare(builder: Any, name: str) -> None:
 def _test_split(builder: Any, name: str) -> str | None:
     splits = builder.info.splits
     if "train" not in splits:
-        raise UsageError(
+        raise InputError(
             f"{name} has the splits {', '.join(splits)} and none called train. {_ALTERNATIVES}"
         )
     for split in ("test", "validation"):
@@ -155,7 +155,7 @@ def _examples(builder: Any, split: str, *, encoded: bool) -> Iterator[Any]:
     try:
         yield from examples.batch(_READ_BATCH).as_numpy_iterator()
     except tf.errors.OpError as error:
-        raise UsageError(
+        raise InputError(
             f"{builder.data_dir} is damaged. Delete that folder, and it will be prepared again."
         ) from error
 

@@ -3,7 +3,7 @@
 import posixpath
 from dataclasses import replace
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 from training.data.file_trees import FileTree
 from training.data.files import Listing, data_from_files, image_names
 from training.data.request import Request
@@ -32,13 +32,13 @@ def load(request: Request) -> Data:
         elif name.startswith(test.folder):
             # By file name, as a popular script moves these images into class folders.
             if (file_name := posixpath.basename(name)) not in annotated:
-                raise UsageError(
+                raise InputError(
                     f"{tree.describe(annotations)} has no line for {file_name}. "
                     "Restore it from the original archive."
                 )
             test.classes[name] = annotated[file_name]
     if not test.classes:
-        raise UsageError(
+        raise InputError(
             f"{tree.describe(test.folder)} has no images. Restore it from the original archive."
         )
     return data_from_files(replace(request, channels=request.channels or 3), tree, train, test)
@@ -59,7 +59,7 @@ def _root(tree: FileTree) -> str | None:
 
 def _read_annotations(tree: FileTree, name: str) -> dict[str, str]:
     if name not in tree.names:
-        raise UsageError(
+        raise InputError(
             f"{tree.describe(name)} is missing, and it holds the validation labels. "
             "Restore it from the original archive."
         )

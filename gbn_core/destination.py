@@ -6,16 +6,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 
 
 def require_free(path: Path) -> None:
     """Raises unless `path` could be created."""
     if os.path.lexists(path):
-        raise UsageError(f"{path} already exists. Choose another path, or remove it first.")
+        raise InputError(f"{path} already exists. Choose another path, or remove it first.")
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise UsageError(
+        raise InputError(
             f"Cannot create {path}, because {folder} is not a folder that you may write to. "
             "Choose another path."
         )

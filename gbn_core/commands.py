@@ -3,15 +3,16 @@
 import argparse
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from export.quiet import importing_quietly
+from gbn_core.environment import set_tensorflow_defaults
+from gbn_core.errors import InputError
+from gbn_core.quiet import importing_quietly
 
-
-class UsageError(ValueError):
-    """A mistake in a command's input. The message names the cause and the remedy."""
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?,?")
 
 
 class Failure(RuntimeError):
@@ -27,9 +28,27 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, name: str, description: str | None) -> None:
         super().__init__(prog=name, description=description, allow_abbrev=False)
+        self._lists: set[str] = set()
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Joins the numbers of a list, so that a file's name may follow them."""
+        words: list[str] = []
+        for word in sys.argv[1:] if args is None else args:
+            if words and words[-1].partition("=")[0] in self._lists and _NUMBER.fullmatch(word):
+                words[-1] += ("," if "=" in words[-1] else "=") + word
+            else:
+                words.append(word)
+        return super().parse_args(words, namespace)
+
+    def add_number_list(self, flag: str, **options: Any) -> None:
+        def numbers(text: str) -> list[float]:
+            return [float(part) for part in text.split(",") if part]
+
+        self._lists.add(flag)
+        self.add_argument(flag, type=numbers, **options)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `{self.prog} --help`.")
+        raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
 def run_command(
@@ -37,14 +56,12 @@ def run_command(
 ) -> int:
     """Runs `work` on the parsed arguments, and returns the exit status: 2 for a user's mistake."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    set_tensorflow_defaults()
     try:
         wants_notices = os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0"
         with contextlib.nullcontext() if wants_notices else importing_quietly():
             work(parser.parse_args(argv))
-    except ValueError as error:
-        if not _is_mistake(error):
-            raise
+    except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except (Failure, OSError) as error:
@@ -54,11 +71,3 @@ def run_command(
         print("\nInterrupted.", file=sys.stderr)
         return 130
     return 0
-
-
-def _is_mistake(error: ValueError) -> bool:
-    if isinstance(error, UsageError):
-        return True
-    from gbn_keras import InputError
-
-    return isinstance(error, InputError)

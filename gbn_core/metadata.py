@@ -2,15 +2,24 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from export.commands import UsageError
+from gbn_core.errors import InputError
 
 FORMAT = 1
 FORMAT_KEY = "gbn_keras_format"
 FILE_NAME = "gbn_keras.json"
+# TensorFlow sets this folder aside for other programs' files.
+SAVED_MODEL_FILE = Path("assets.extra", FILE_NAME)
+
+
+def names_a_gate(name: str) -> bool:
+    """Whether a node or variable is part of a gated layer, in an export without our metadata."""
+    pattern = r"gated_batch_normalization|(shared|noise)_gate|(norm|bn)[^/]*/gate(_\d+)?/"
+    return bool(re.search(pattern, name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +39,13 @@ class Metadata:
     resize_rule: str | None = None
     image_shape: tuple[int, int, int] | None = None
     gating: str | None = None
+    # Whether it was read from a file of ours. An export that has it takes images and gives logits.
+    is_stored: bool = dataclasses.field(default=False, compare=False)
 
     def to_fields(self) -> dict[str, Any]:
-        return {FORMAT_KEY: FORMAT, "input_range": [0.0, 1.0], **dataclasses.asdict(self)}
+        fields = dataclasses.asdict(self)
+        del fields["is_stored"]
+        return {FORMAT_KEY: FORMAT, "input_range": [0.0, 1.0], **fields}
 
     def to_json(self) -> str:
         return json.dumps(self.to_fields(), indent=2)
@@ -48,12 +61,13 @@ class Metadata:
         try:
             version = json.loads(text)[FORMAT_KEY]
             if version <= FORMAT:
-                return pydantic.TypeAdapter(cls).validate_json(text)
+                stored = pydantic.TypeAdapter(cls).validate_json(text)
+                return dataclasses.replace(stored, is_stored=True)
         except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(
+            raise InputError(
                 f"The metadata in {source} is damaged. Save or export the model again."
             ) from error
-        raise UsageError(
+        raise InputError(
             f"{source} has metadata format {version}, and this release reads up to format "
             f"{FORMAT}. Upgrade gbn-keras."
         )

@@ -1,11 +1,11 @@
 """Checks that an export computes what Keras does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from export.commands import UsageError
-from export.runner import Predict
+from gbn_core.errors import InputError
+from gbn_keras.calling.adapter import Adapter
 
 TOLERANCE = 1e-4
 _CHECKED_IMAGES = 6
@@ -35,10 +35,6 @@ def furthest_from_ties(gate_logits: Sequence[np.ndarray], count: int) -> np.ndar
     return np.argsort(margins, kind="stable")[-_CHECKED_IMAGES:]
 
 
-def are_probabilities(outputs: np.ndarray) -> bool:
-    return bool((outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=1e-4))
-
-
 def agree(actual: np.ndarray, expected: np.ndarray) -> bool:
     return _difference(actual, expected) <= TOLERANCE
 
@@ -50,12 +46,28 @@ def _difference(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(actual - expected).max() / max(1, np.abs(expected).max()))
 
 
-def require_agreement(predict: Predict, images: np.ndarray, expected: np.ndarray) -> None:
-    """Runs the images as one batch, and then in two smaller ones."""
+def require_agreement(
+    predict: Callable[[np.ndarray], np.ndarray],
+    adapter: Adapter,
+    images: np.ndarray,
+    logits: np.ndarray,
+    outputs: np.ndarray,
+) -> None:
+    """Runs the images as one batch, and then in two smaller ones.
+
+    Args:
+        logits: From the graph that was exported. They show what a saturated softmax would hide.
+        outputs: From the model itself, which the export's logits must give back.
+    """
     for actual in (predict(images), np.concatenate([predict(images[:1]), predict(images[1:])])):
-        if not agree(actual, expected):
-            raise UsageError(
-                f"The export's logits differ from Keras's by {_difference(actual, expected):.2g} "
+        gap = _difference(actual, logits)
+        if gap <= TOLERANCE:
+            gap = _difference(np.asarray(adapter.own_outputs(actual)), outputs)
+            # A softmax magnifies the rounding of large logits.
+            gap /= max(1, np.abs(logits).max()) if adapter.reading.returns != "logits" else 1
+        if not gap <= TOLERANCE:
+            raise InputError(
+                f"The export's logits differ from Keras's by {gap:.2g} "
                 f"(the limit is {TOLERANCE:g}), so it was not kept. Look for a custom layer that "
                 "is random, or that mixes the examples of a batch."
             )

@@ -22,3 +22,13 @@ def require_count(argument: str, value: object, minimum: int = 1) -> None:
     """Raises unless `value` is a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"`{argument}` must be an integer of at least {minimum}; got {value!r}.")
+
+
+def brief(error: BaseException) -> str:
+    """One line of another library's message, which may run to pages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # Keras puts the cause after its own heading, in bold.
+    causes = [
+        line.replace("\x1b[1m", "").replace("\x1b[0m", "") for line in lines if "\x1b" in line
+    ]
+    return [*causes, *lines, type(error).__name__][0][:200].rstrip(".")

@@ -1,13 +1,20 @@
 """The steps of an export: trace, write, check, and only then give the file its name."""
 
+import dataclasses
+import sys
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from export.commands import UsageError
-from export.destination import require_free, staged
-from export.metadata import Metadata
+from gbn_core.caller import Caller, describe_guesses
+from gbn_core.convention import Convention
+from gbn_core.destination import require_free, staged
+from gbn_core.errors import InputError
+from gbn_core.metadata import Metadata
+from gbn_keras.calling.files import open_as
+from gbn_keras.export import classifiers, parity
+from gbn_keras.threat import ThreatModel
 
 
 def to_onnx(
@@ -24,7 +31,7 @@ def to_onnx(
     left out. One output `z`, with or without a sigmoid, becomes the two logits `[0, z]`.
 
     Args:
-        classifier: A Keras model of channels-last images in [0, 1], or an `AdversarialModel`.
+        classifier: A Keras model, bare or from `gbn.wrap`, or an `AdversarialModel`.
         path: Where to write. It must not exist.
         class_names: One for each logit.
         threat: A `ThreatModel` or its `radii`. By default an `AdversarialModel`'s own.
@@ -34,7 +41,7 @@ def to_onnx(
         The path written.
 
     Raises:
-        ValueError: Naming the cause and the remedy. No file is left.
+        InputError: Naming the cause and the remedy. No file is left.
     """
     return export_as("onnx", classifier, path, _metadata(class_names, threat, resize_rule))
 
@@ -64,32 +71,40 @@ def export_as(
     """Exports with given metadata. What that leaves open is read from the model."""
     path = Path(path)
     require_free(path)
-    from export import classifiers, onnx_writer, parity, saved_model, tracing
-    from export.loading import open_as
+    # These need TensorFlow and ONNX, which the rest of the library does not.
+    from gbn_keras.export import onnx_writer, saved_model, tracing
 
     classifier, metadata = classifiers.describe(model, metadata)
     if kind == "onnx":
         onnx_writer.require_small_enough(classifier)
     trace = tracing.trace_logits(classifier, metadata)
-    write = onnx_writer.write if kind == "onnx" else saved_model.write
+    if None not in (shape := tuple(trace.function.inputs[0].shape[1:])):
+        metadata = dataclasses.replace(metadata, image_shape=shape)
     with staged(path) as draft:
-        write(trace.function, draft, metadata)
+        if kind == "onnx":
+            onnx_writer.write(tracing.inlined(trace), draft, metadata, classifier)
+        else:
+            saved_model.write(trace.function, draft, metadata)
         with tracing.on_cpu():
-            parity.require_agreement(open_as(kind, draft).predict, trace.probes, trace.logits)
+            reopened = Caller(open_as(kind, draft)[0], Convention(), trace.probes.shape[1:])
+            parity.require_agreement(
+                reopened.predict_logits, trace.adapter, trace.probes, trace.logits, trace.outputs
+            )
+    summary = trace.adapter.summary()
+    if summary["returns"] != "logits" or summary["guessed"] != ["returns"]:
+        print(describe_guesses(summary), end="\n" * bool(summary["guessed"]), file=sys.stderr)
     return path
 
 
 def _metadata(class_names: Iterable[str] | None, threat: Any, resize_rule: str | None) -> Metadata:
-    from gbn_keras import ThreatModel
-
     if isinstance(class_names, str):
-        raise UsageError(f"`class_names` must be a list of names; got the string {class_names!r}.")
+        raise InputError(f"`class_names` must be a list of names; got the string {class_names!r}.")
     if not isinstance(resize_rule, str | None):
-        raise UsageError(f"`resize_rule` must be a string; got {resize_rule!r}.")
+        raise InputError(f"`resize_rule` must be a string; got {resize_rule!r}.")
     if isinstance(threat, Mapping) and set(threat) <= {"l1", "l2", "linf"}:
         threat = ThreatModel(**threat)
     if not isinstance(threat, ThreatModel | None):
-        raise UsageError(f"`threat` must be like gbn.ThreatModel(linf=8/255); got {threat!r}.")
+        raise InputError(f"`threat` must be like gbn.ThreatModel(linf=8/255); got {threat!r}.")
     return Metadata(
         class_names=None if class_names is None else tuple(map(str, class_names)),
         threat=None if threat is None else threat.radii,

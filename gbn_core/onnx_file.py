@@ -1,0 +1,55 @@
+"""Runs an ONNX file in ONNX Runtime."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from gbn_core.endings import IMAGES, Ending, ending_of
+from gbn_core.metadata import Metadata
+from gbn_core.source import Source
+
+_DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(float16)": "float16"}
+
+
+def session_for(model: Path | bytes, is_optimized: bool = True) -> Any:
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Errors arrive as exceptions.
+    # Its idle threads would otherwise take the cores from the attacks.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not is_optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+class OnnxFile(Source):
+    def __init__(self, path: Path) -> None:
+        self.name, self.path, self._session = str(path), path.absolute(), session_for(path)
+        properties = self._session.get_modelmeta().custom_metadata_map
+        self.metadata = Metadata.from_properties(properties, path)
+        inputs = self._session.get_inputs()
+        self.declare([(each.shape, _DTYPES.get(each.type, each.type)) for each in inputs])
+        self.input_name, self.input_dtype = inputs[0].name, _DTYPES[inputs[0].type]
+        self.usually_channels_first = False if self.metadata.is_stored else None
+        self.known_returns = "logits" if self.metadata.is_stored else None
+
+    def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        feed = {self.input_name: inputs.astype(self.input_dtype, copy=False)}
+        pairs = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
+        return {output.name: value for output, value in pairs if isinstance(value, np.ndarray)}
+
+    def nodes(self) -> list[onnx.NodeProto]:
+        return list(onnx.load(self.path, "protobuf", load_external_data=False).graph.node)
+
+    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+        makers = {name: node for node in self.nodes() for name in node.output}
+
+        def describe(name: str) -> tuple[str, list[str]]:
+            if name in makers:
+                return makers[name].op_type, list(makers[name].input)
+            return IMAGES if name == self.input_name else "Constant", []
+
+        return ending_of(output, describe)

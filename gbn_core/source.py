@@ -1,0 +1,85 @@
+"""A model as it was given, before anything is decided about its input and outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gbn_core.endings import Ending
+from gbn_core.errors import InputError
+
+Shape = tuple[int | None, ...]
+
+
+class Source(ABC):
+    """
+    Attributes:
+        name: For messages.
+        input_shape: Of one input, if the model declares it.
+        fixed_batch: The only batch size that it takes, if there is one.
+        usually_channels_first: Its framework's habit; None if that has none.
+        known_returns: What its file says that it returns.
+    """
+
+    name = "The model"
+    input_shape: Shape | None = None
+    fixed_batch: int | None = None
+    usually_channels_first: bool | None = False
+    known_returns: str | None = None
+
+    @abstractmethod
+    def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """Every output by name, in inference mode, for a float32 batch in the model's own form."""
+
+    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+        """How that output is computed, as far as the model shows it."""
+        return "unknown"
+
+    def declare(self, inputs: Sequence[tuple[Sequence[Any] | None, str]]) -> None:
+        """Takes note of the shape and dtype of each of the model's inputs."""
+        if len(inputs) != 1:
+            raise InputError(
+                f"{self.name} has {len(inputs)} inputs. It must take one input, the images."
+            )
+        [(shape, dtype)] = inputs
+        if "float" not in dtype:
+            raise InputError(
+                f"{self.name} takes {dtype} inputs, and attacks need fractions of a level. Save "
+                "it with a float input, and give `scale=255` (--scale 255) if it needs that."
+            )
+        if shape:
+            sizes = [size if isinstance(size, int) and size > 0 else None for size in shape]
+            self.fixed_batch, self.input_shape = sizes[0], tuple(sizes[1:])
+
+
+def named_outputs(returned: Any, names: Sequence[str] = ()) -> dict[str, Any]:
+    """The arrays or tensors in what a model returned. `names` are for the items of a list."""
+    if isinstance(returned, Mapping):
+        parts = dict(returned)
+    elif isinstance(returned, list | tuple):
+        names = getattr(returned, "_fields", names)
+        is_named = len(set(names)) == len(returned)
+        parts = dict(zip(names if is_named else range(len(returned)), returned, strict=True))
+    else:
+        return {(names or ["0"])[0]: returned} if hasattr(returned, "shape") else {}
+    found: dict[str, Any] = {}
+    for key, part in parts.items():
+        inner = named_outputs(part)
+        found |= {str(key) if len(inner) == 1 else f"{key}/{name}": inner[name] for name in inner}
+    return found
+
+
+def in_pieces(
+    function: Callable[..., np.ndarray], size: int, *arrays: np.ndarray, is_exact: bool = False
+) -> np.ndarray:
+    """`function` of the arrays, `size` rows at a time. `is_exact` fills the last piece up."""
+
+    def of_piece(start: int) -> np.ndarray:
+        pieces = [array[start : start + size] for array in arrays]
+        count = len(pieces[0])
+        if is_exact:
+            pieces = [np.resize(piece, (size, *piece.shape[1:])) for piece in pieces]
+        return function(*pieces)[:count]
+
+    return np.concatenate([of_piece(start) for start in range(0, len(arrays[0]), size)])

@@ -1,0 +1,96 @@
+"""A Keras model as a source."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from gbn_core.endings import Ending
+from gbn_core.layout import MOST_COLOUR_CHANNELS
+from gbn_core.source import Shape, named_outputs
+from gbn_keras import backend
+from gbn_keras.backend import Tensor
+from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from
+from gbn_keras.layers.fast_paths import fast_inference
+from gbn_keras.layers.inspection import computing_in
+
+# Threads take turns with layers that are switched to float32 or to their fast paths.
+_switched = threading.RLock()
+
+
+def first_shape(model: keras.Layer) -> Shape | None:
+    """Of one input, as the model was built."""
+    shape = (model.get_build_config() or {}).get("input_shape")
+    is_one = isinstance(shape, list | tuple) and all(isinstance(n, int | None) for n in shape)
+    return tuple(shape[1:]) if is_one else None  # type: ignore[index]
+
+
+class KerasSource(TensorSource):
+    """
+    Args:
+        reference: Returns the model, so that a cache can hold it weakly.
+        in_float32: Whether to switch a mixed-precision model's layers while it runs.
+        is_fast: Whether traces use `fast_inference`.
+    """
+
+    shows_gates = is_thread_safe = True
+
+    def __init__(
+        self, reference: Callable[[], Any], in_float32: bool = False, is_fast: bool = False
+    ) -> None:
+        self.reference, self.in_float32, self.is_fast = reference, in_float32, is_fast
+        self.name = f"The model {self.model.name}"
+        if inputs := getattr(self.model, "inputs", None):
+            self.declare([(each.shape, each.dtype) for each in inputs])
+        elif shape := first_shape(self.model):
+            # A subclassed model may take other sizes than its first, but no other layout.
+            if len(shape) < 3:
+                self.input_shape = shape if len(shape) == 1 else (None, None)
+            elif (shape[0] or 0) <= MOST_COLOUR_CHANNELS < (shape[-1] or 0):
+                self.input_shape = (shape[0], None, None)
+        # Keras does not hold a model to its declared batch size.
+        self.fixed_batch = None
+
+    @property
+    def model(self) -> Any:
+        return self.reference()
+
+    @property
+    def variables(self) -> list[Tensor]:
+        return self.model.variables
+
+    def packed(self, inputs: Tensor) -> Any:
+        """In the list or dict that the model was drawn with."""
+        if isinstance(self.model, keras.Function):
+            return keras.tree.pack_sequence_as(self.model.input, [inputs])
+        return inputs
+
+    def named(self, returned: Any) -> dict[str, Tensor]:
+        is_list = isinstance(returned, list | tuple) and len(returned) > 1
+        return named_outputs(returned, getattr(self.model, "output_names", ()) if is_list else ())
+
+    def _outputs(self, inputs: Tensor, training: bool, is_fast: bool = False) -> dict[str, Tensor]:
+        with contextlib.ExitStack() as stack:
+            if self.in_float32:
+                stack.enter_context(_switched)
+                stack.enter_context(computing_in(self.model, "float32"))
+            if is_fast:
+                stack.enter_context(fast_inference(self.model))
+            return self.named(self.model(self.packed(inputs), training=training))
+
+    def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = self._outputs(ops.convert_to_tensor(inputs), training=False)
+        return {name: ops.convert_to_numpy(each) for name, each in outputs.items()}
+
+    def call(self, inputs: Tensor, query: Query) -> Answer:
+        return answer_from(self._outputs(inputs, query.training, self.is_fast)[query.output], query)
+
+    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+        return backend.ending(lambda x: self._outputs(x, training=False)[output], inputs)
+
+    def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
+        return None

@@ -1,0 +1,51 @@
+"""An ONNX file as a source: ONNX Runtime judges, and a translation gives the gradients."""
+
+import functools
+
+import numpy as np
+
+from gbn_core.errors import brief
+from gbn_core.metadata import names_a_gate
+from gbn_core.onnx_file import OnnxFile
+from gbn_keras.backend import Tensor
+from gbn_keras.calling.onnx_program import Program
+from gbn_keras.calling.onnx_values import Untranslatable
+from gbn_keras.calling.source import Answer, Query, TensorSource
+
+
+class OnnxSource(OnnxFile, TensorSource):
+    is_thread_safe = is_copy = True
+
+    @functools.cached_property
+    def hides_gates(self) -> bool:  # type: ignore[override]
+        if self.metadata.is_stored:
+            return bool(self.metadata.gating)
+        return any(names_a_gate(node.name) for node in self.nodes())
+
+    @functools.cached_property
+    def _programs(self) -> dict[tuple[object, ...], Program]:
+        return {}
+
+    def _program(self, shape: tuple[int, ...], output: str) -> Program:
+        if (shape, output) not in self._programs:
+            sample = np.random.default_rng(0).random((self.fixed_batch or 1, *shape))
+            feed = {self.input_name: sample.astype(self.input_dtype)}
+            self._programs[shape, output] = Program(self.path, feed, output)
+            self.is_approximate |= self._programs[shape, output].rounds
+        return self._programs[shape, output]
+
+    def call(self, inputs: Tensor, query: Query) -> Answer:
+        return Answer(
+            *self._program(tuple(inputs.shape[1:]), query.output)(inputs, query.wants_scores)
+        )
+
+    def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
+        try:
+            self._program(inputs.shape[1:], query.output)
+        except Untranslatable as error:
+            return str(error)
+        except MemoryError:
+            raise
+        except Exception as error:  # The file runs, so this is no reason to refuse it.
+            return f"it could not be copied ({brief(error)})"
+        return super().gradient_obstacle(inputs, query)

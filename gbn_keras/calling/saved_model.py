@@ -1,0 +1,92 @@
+"""A TensorFlow SavedModel as a source."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from gbn_core.endings import Ending
+from gbn_core.errors import InputError
+from gbn_core.metadata import SAVED_MODEL_FILE, Metadata, names_a_gate
+from gbn_keras import backend
+from gbn_keras.calling.source import Answer, Query, TensorSource
+
+
+class SavedModelSource(TensorSource):
+    is_thread_safe = True
+
+    def __init__(self, path: Path) -> None:
+        self.name, self.metadata = str(path), Metadata()
+        if (path / SAVED_MODEL_FILE).exists():
+            self.metadata = Metadata.from_json((path / SAVED_MODEL_FILE).read_bytes(), path)
+        # It owns the variables, and so has to stay alive.
+        self._program = tf.saved_model.load(str(path))
+        signatures = dict(self._program.signatures)
+        if "serving_default" not in signatures and len(signatures) != 1:
+            raise InputError(
+                f"{path} has no serving_default signature. Write it with `keras.Model.export`."
+            )
+        self._signature = signatures.get("serving_default") or signatures.popitem()[1]
+        inputs = self._signature.structured_input_signature[1]
+        self.declare(
+            [(each.shape.rank and list(each.shape), each.dtype.name) for each in inputs.values()]
+        )
+        [(self._input_name, self._spec)] = inputs.items()
+        self.known_returns = "logits" if self.metadata.is_stored else None
+        self.hides_gates = bool(self.metadata.gating) or (
+            not self.metadata.is_stored
+            and any(names_a_gate(each.name) for each in self._signature.variables)
+        )
+
+    def _outputs(self, inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return self._signature(**{self._input_name: tf.cast(inputs, self._spec.dtype)})
+
+    def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = self._outputs(tf.constant(inputs))
+        return {name: np.asarray(outputs[name]) for name in sorted(outputs)}
+
+    def call(self, inputs: tf.Tensor, query: Query) -> Answer:
+        scores = self._scores(query.output) if query.wants_scores else None
+
+        def values(batch: tf.Tensor) -> tf.Tensor:
+            batch = tf.cast(batch, self._spec.dtype)
+            found = self._outputs(batch)[query.output] if scores is None else scores(batch)
+            return tf.reshape(tf.cast(found, "float32"), (-1, query.width))
+
+        if not (size := self.fixed_batch):
+            return Answer(values(inputs), scores is not None)
+        count = tf.shape(inputs)[0]
+        filled = tf.gather(inputs, tf.range(count + -count % size) % count)
+        pieces = tf.map_fn(values, tf.reshape(filled, (-1, size, *inputs.shape[1:])))
+        return Answer(tf.reshape(pieces, (-1, query.width))[:count], scores is not None)
+
+    def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
+        if keras.backend.backend() != "tensorflow":
+            return "that needs the TensorFlow backend"
+        return super().gradient_obstacle(inputs, query)
+
+    @functools.cached_property
+    def _flat(self) -> Any:
+        """The signature as one graph, which shows its last operations."""
+        try:
+            with tf.init_scope():
+                return convert_variables_to_constants_v2(self._signature, lower_control_flow=False)
+        except Exception:  # Tables and other resources cannot become constants.
+            return None
+
+    def _flat_output(self, output: str) -> tf.Tensor:
+        return self._flat.outputs[sorted(self._signature.structured_outputs).index(output)]
+
+    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+        if self._flat is None or keras.backend.backend() != "tensorflow":
+            return "unknown"
+        return backend.traced_ending(self._flat.inputs[0], self._flat_output(output))
+
+    def _scores(self, output: str) -> Any:
+        with self._flat.graph.as_default():
+            scores = backend.before_activation(self._flat_output(output))
+        return None if scores is None else self._flat.prune(self._flat.inputs[0], scores)

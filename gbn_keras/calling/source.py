@@ -1,0 +1,63 @@
+"""A source that can also be called inside a compiled function."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gbn_core.errors import brief
+from gbn_core.source import Source
+from gbn_keras import backend
+from gbn_keras.backend import Tensor
+
+
+class Query(NamedTuple):
+    output: str
+    width: int
+    wants_scores: bool = False  # what a final softmax or sigmoid was given, in the output's place
+    training: bool = False
+
+
+class Answer(NamedTuple):
+    values: Tensor
+    are_scores: bool = False
+
+
+class TensorSource(Source):
+    """
+    Attributes:
+        shows_gates: Whether its gated layers follow `gbn.routing`.
+        hides_gates: Whether it is an export that has gates.
+        is_thread_safe: Whether several attacks may call it at once.
+        is_copy: Whether `call` runs a translation, which `run` must confirm.
+        is_approximate: Whether the translation cannot round as the original does.
+    """
+
+    shows_gates = hides_gates = is_thread_safe = is_copy = is_approximate = False
+
+    @property
+    def variables(self) -> list[Tensor]:
+        """The Keras variables that `call` reads."""
+        return []
+
+    def call(self, inputs: Tensor, query: Query) -> Answer:
+        """Differentiable in `inputs`. It is called only if there is no `gradient_obstacle`."""
+        raise NotImplementedError
+
+    def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
+        """Why it gives no gradient, if it gives none."""
+
+        def gradient(at: Tensor) -> Tensor:
+            return backend.input_gradient(lambda x: (self.call(x, query).values, ()), at)[0]
+
+        try:
+            backend.compile_function(gradient, self.variables)(inputs)
+        except MemoryError:
+            raise
+        except Exception as error:  # Any operation may lack a gradient, or a traced form.
+            return f"taking one failed ({brief(error)})"
+        return None
+
+
+def answer_from(outputs: Tensor, query: Query) -> Answer:
+    scores = backend.before_activation(outputs) if query.wants_scores else None
+    return Answer(outputs) if scores is None else Answer(scores, True)

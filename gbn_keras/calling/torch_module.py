@@ -1,0 +1,138 @@
+"""A PyTorch module as a source. It runs in PyTorch, and so do its gradients."""
+
+import contextlib
+import functools
+import itertools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gbn_core.endings import IMAGES, Ending, ending_of
+from gbn_core.errors import brief
+from gbn_core.source import named_outputs
+from gbn_keras import backend
+from gbn_keras.backend import Tensor
+from gbn_keras.calling.source import Answer, Query, TensorSource
+
+_in_use = threading.RLock()
+
+
+class TorchSource(TensorSource):
+    usually_channels_first = True
+
+    def __init__(self, reference: Callable[[], Any]) -> None:
+        self.reference = reference
+        self.name = f"The module {type(reference()).__name__}"
+
+    def _tensor(self, inputs: np.ndarray) -> torch.Tensor:
+        """On the module's device, and in its precision."""
+        module = self.reference()
+        weights = itertools.chain(module.parameters(), module.buffers())
+        like = next((each for each in weights if each.is_floating_point()), torch.zeros(()))
+        return torch.tensor(inputs, dtype=like.dtype, device=like.device)
+
+    def _outputs(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        with _evaluating(self.reference()) as module:
+            # The module may change its argument in place.
+            return named_outputs(module(inputs.clone()))
+
+    def _values(self, inputs: torch.Tensor, query: Query) -> torch.Tensor:
+        with _LastActivation() if query.wants_scores else contextlib.nullcontext() as seen:
+            outputs = self._outputs(inputs)[query.output]
+        scores = getattr(seen, "scores", None)
+        is_reached = scores is not None and scores.numel() == outputs.numel()
+        return (scores if is_reached else outputs).reshape(len(inputs), -1).float()  # type: ignore[union-attr]
+
+    def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        with torch.no_grad():
+            outputs = self._outputs(self._tensor(inputs))
+        return {
+            name: _array(each.float() if each.is_floating_point() else each)
+            for name, each in outputs.items()
+        }
+
+    def _forward(self, query: Query, inputs: np.ndarray) -> np.ndarray:
+        with torch.no_grad():
+            return np.concatenate([_array(self._values(x, query)) for x in self._pieces(inputs)])[
+                : len(inputs)
+            ]
+
+    def _backward(self, query: Query, inputs: np.ndarray, upstream: np.ndarray) -> np.ndarray:
+        gradients: list[torch.Tensor] = []
+        with torch.enable_grad():
+            for piece, weights in zip(self._pieces(inputs), self._pieces(upstream), strict=True):
+                values = self._values(piece.requires_grad_(), query)
+                gradients += torch.autograd.grad(values, piece, weights.float())
+        return _array(torch.cat(gradients).float())[: len(inputs)]
+
+    def _pieces(self, array: np.ndarray) -> tuple[torch.Tensor, ...]:
+        size = self.fixed_batch or len(array)
+        filled = np.resize(array, (len(array) + -len(array) % size, *array.shape[1:]))
+        return tuple(self._tensor(piece) for piece in np.split(filled, len(filled) // size))
+
+    def call(self, inputs: Tensor, query: Query) -> Answer:
+        forward, backward = (functools.partial(f, query) for f in (self._forward, self._backward))
+        return Answer(backend.call_host(forward, inputs, query.width, backward), query.wants_scores)
+
+    def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
+        try:
+            self._backward(query, inputs, np.ones((len(inputs), query.width), "float32"))
+        except RuntimeError as error:
+            return f"taking one failed ({brief(error)})"
+        return None
+
+    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+        images = self._tensor(inputs).requires_grad_()
+
+        def describe(node: Any) -> tuple[str, list[Any]]:
+            if getattr(node, "variable", None) is images:
+                return IMAGES, []
+            before = [each for each, _ in node.next_functions if each is not None]
+            return re.sub(r"Backward\d*$", "", type(node).__name__), before
+
+        with torch.enable_grad():
+            last = self._outputs(images)[output].grad_fn
+        return "unknown" if last is None else ending_of(last, describe)
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+@contextlib.contextmanager
+def _evaluating(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Inference mode without TensorFloat-32. A module from `torch.export` has no `eval`."""
+    with _in_use:
+        training = [part for part in module.modules() if part.training]
+        flags: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
+        coarse = [each for each in flags if torch.cuda.is_initialized() and each.allow_tf32]
+        try:
+            _set(training, "training", False)
+            _set(coarse, "allow_tf32", False)
+            yield module
+        finally:
+            _set(training, "training", True)
+            _set(coarse, "allow_tf32", True)
+
+
+def _set(owners: list[Any], name: str, value: bool) -> None:
+    for owner in owners:
+        setattr(owner, name, value)
+
+
+class _LastActivation(TorchFunctionMode):
+    """Keeps what the last softmax or sigmoid was given."""
+
+    scores: torch.Tensor | None = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if args and re.match(r"_?(softmax|sigmoid)\b", getattr(func, "__name__", "")):
+            self.scores = args[0]
+        return func(*args, **(kwargs or {}))

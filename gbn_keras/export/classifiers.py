@@ -1,0 +1,59 @@
+"""Reads from a Keras model what its files should say about it."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from gbn_core.errors import InputError
+from gbn_core.layout import declared_image_shape
+from gbn_core.metadata import Metadata
+from gbn_core.source import Shape
+from gbn_keras.calling.keras_model import KerasSource, first_shape
+from gbn_keras.calling.wrapped import WrappedModel, parts_of
+from gbn_keras.layers.inspection import gated_layers
+
+
+def classifier_in(model: Any) -> keras.Model:
+    """`model`, or the classifier that an `AdversarialModel` trains."""
+    # A model of the user's own may well call its last layers `classifier`.
+    is_trainer = hasattr(model, "threat") or not isinstance(model, keras.Layer)
+    classifier = model.classifier if is_trainer and hasattr(model, "classifier") else model
+    if not isinstance(classifier, keras.Model):
+        raise InputError(
+            f"Expected a keras.Model or a gbn.AdversarialModel; got {type(classifier).__name__}."
+        )
+    if isinstance(classifier, WrappedModel) and classifier.model is None:
+        raise InputError(
+            f"{classifier.source.name} is not a Keras model, so it cannot be exported from here. "
+            "Deploy it with its own framework."
+        )
+    return classifier
+
+
+def describe(model: Any, metadata: Metadata) -> tuple[keras.Model, Metadata]:
+    """The classifier in `model`, and `metadata` completed from it."""
+    classifier = classifier_in(model)
+    inner: Any = classifier.model if isinstance(classifier, WrappedModel) else classifier
+    if not inner.built:
+        raise InputError(f"{inner.name} is not built. Call it on a batch of images first.")
+    threat = None if classifier is model else getattr(getattr(model, "threat", None), "radii", None)
+    shape: Any = known_image_shape(classifier)
+    gatings = {layer.gating for layer in gated_layers(classifier)}
+    return classifier, dataclasses.replace(
+        metadata,
+        threat=metadata.threat or threat,
+        image_shape=metadata.image_shape if None in shape else shape,
+        gating="hard" if "hard" in gatings else "soft" if gatings else None,
+    )
+
+
+def known_image_shape(classifier: keras.Model) -> Shape:
+    """`(height, width, channels)`, with None where it takes any size, or does not tell."""
+    source, convention = parts_of(classifier)
+    if isinstance(source, KerasSource) and not getattr(source.model, "inputs", None):
+        # A subclassed model knows only the shape that it was first called on.
+        source = KerasSource(source.reference)
+        source.input_shape = first_shape(source.model)
+    seen = [shape for shape in getattr(classifier, "seen_shapes", ()) if len(shape) == 3]
+    return declared_image_shape(source, convention.channels_first) or [*seen, (None,) * 3][0]
