@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-import export
 import gbn_keras as gbn
 from benchmarks.timing import Work, race
 
@@ -33,7 +32,7 @@ def onnx_rows(threads: int, rounds: int) -> list[dict[str, Any]]:
 
     def opened(classifier: Any) -> onnxruntime.InferenceSession:
         with tempfile.TemporaryDirectory() as folder:
-            path = export.to_onnx(classifier, Path(folder, "model.onnx"))
+            path = gbn.export.to_onnx(classifier, Path(folder, "model.onnx"))
             return onnxruntime.InferenceSession(path, options)
 
     def calls(session: onnxruntime.InferenceSession, batch: int) -> Work:

@@ -10,7 +10,6 @@ import keras
 import numpy as np
 import pytest
 
-import export
 import gbn_keras as gbn
 from tests.helpers import ROOT
 from training.data import load_data
@@ -38,6 +37,12 @@ def check_training(names):
 def check_data(names):
     images = np.random.default_rng(0).random((2, 32, 32, 3), "float32")
     np.testing.assert_allclose(names["classifier"](images), names["own"](images), atol=1e-5)
+
+
+def check_models(names):
+    inputs = ((names["images"] - [0.5, 0.4, 0.4]) / 0.25).transpose(0, 3, 1, 2)
+    shares = keras.ops.softmax(names["logits"])[:, 1:]
+    np.testing.assert_allclose(shares, names["own"](inputs), atol=1e-5)
 
 
 def check_photos(names):
@@ -119,7 +124,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    modules = (gbn, gbn.analysis, gbn.attacks, gbn.methods, gbn.models, export)
+    modules = (gbn, gbn.analysis, gbn.attacks, gbn.methods, gbn.models, gbn.export)
     names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"`(gbn\.)?{name}\b", manual)] == []
 

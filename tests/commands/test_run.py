@@ -154,7 +154,7 @@ def test_evaluate_repeats_the_runs_report_and_saves_real_examples(trained, tmp_p
 @pytest.mark.parametrize(
     ("model", "has_twin", "kinds"),
     [
-        ("model.onnx", False, {"black-box"}),
+        ("model.onnx", False, {"black-box", "white-box"}),
         ("saved_model", False, {"black-box", "white-box"}),
         ("model.onnx", True, {"black-box", "white-box", "gate-aware"}),
     ],
