@@ -48,8 +48,13 @@ def model_warnings(victim: Victim, images: np.ndarray, clean: float) -> list[str
     return warnings
 
 
-def absent_classes(labels: np.ndarray, num_classes: int) -> tuple[list[str], list[str]]:
-    """Warnings and notes. It is a note where so few images would lack that many by chance."""
+def absent_classes(
+    labels: np.ndarray, num_classes: int, is_strict: bool = False
+) -> tuple[list[str], list[str]]:
+    """Warnings and notes. It is a note where so few images would lack that many by chance.
+
+    Unless `is_strict`, it is also a note where shuffled images cover most of the classes.
+    """
     present = len(np.unique(labels))
     if present == num_classes:
         return [], []
@@ -62,7 +67,8 @@ def absent_classes(labels: np.ndarray, num_classes: int) -> tuple[list[str], lis
     log_chance = math.log(math.comb(num_classes, present)) + len(labels) * math.log(
         present / num_classes
     )
-    if log_chance > math.log(0.01):
+    is_sorted = len(np.flatnonzero(np.diff(labels))) < present
+    if log_chance > math.log(0.01) or not (is_strict or is_sorted or 2 * present <= num_classes):
         return [], [said]
     return [f"{said} If the test set is sorted by class, shuffle it or attack all of it."], []
 

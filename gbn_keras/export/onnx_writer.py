@@ -41,6 +41,7 @@ def write(function: Any, path: Path, metadata: Metadata, classifier: keras.Model
         except (ValueError, IndexError, KeyError, AssertionError):
             # Moving transposes fails on some graphs, such as hard_sigmoid's, and is only for speed.
             model = _convert(function, (ConstFoldOptimizer, GlobalPoolOptimizer))
+        _standardize_resizing(model.graph)
         onnx.checker.check_model(model)
         model = simplified(model, scratch=path)
         onnx.checker.check_model(model, full_check=True)
@@ -55,6 +56,15 @@ def write(function: Any, path: Path, metadata: Metadata, classifier: keras.Model
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     onnx.helper.set_model_props(model, metadata.to_properties())
     path.write_bytes(model.SerializeToString())
+
+
+def _standardize_resizing(graph: onnx.GraphProto) -> None:
+    """tf2onnx writes nearest resizing in a mode that ONNX has dropped. This one is the same."""
+    for node in graph.node:
+        settings = {each.name: each for each in node.attribute}
+        mode = settings.get("coordinate_transformation_mode")
+        if mode is not None and mode.s == b"tf_half_pixel_for_nn":
+            mode.s, settings["nearest_mode"].s = b"half_pixel", b"round_prefer_ceil"
 
 
 def _culprit(model: onnx.ModelProto, message: str, classifier: keras.Model) -> str:

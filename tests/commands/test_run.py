@@ -231,7 +231,7 @@ def test_a_model_for_any_size_keeps_the_runs_size_even_if_it_has_no_onnx_form(
     def impossible(*arguments):
         raise InputError("No such operator.")
 
-    monkeypatch.setattr("export.onnx_writer.write", impossible)
+    monkeypatch.setattr("gbn_keras.export.onnx_writer.write", impossible)
     recipe = write_project(tmp_path, 'method = "vanilla"\nepochs = 1\n')
     stack = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)]
     keras.Sequential([keras.Input((None, None, 1)), *stack]).save(tmp_path / "start.keras")

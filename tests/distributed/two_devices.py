@@ -64,11 +64,11 @@ def an_overflow_on_the_second_replica_skips_the_step():
     with STRATEGY.scope():
         model = compiled(dense_net(), "vanilla", LINF)
     keras.config.set_dtype_policy("float32")
-    before, scale = flat_weights(model.classifier), float(model.optimizer.dynamic_scale)
+    before, scale = flat_weights(model.classifier), model.optimizer.dynamic_scale.numpy()
     weights = np.repeat([1e-3, 1e6], 4)
     model.fit(*batch(8), sample_weight=weights, batch_size=8, shuffle=False, verbose=0)
     assert (flat_weights(model.classifier) == before).all()
-    assert float(model.optimizer.dynamic_scale) == scale / 2
+    assert model.optimizer.dynamic_scale.numpy() == scale / 2
     model.fit(*batch(8), sample_weight=np.full(8, 1e-3), batch_size=8, verbose=0)
     assert_mirrored(model)
     assert (flat_weights(model.classifier) != before).any()
