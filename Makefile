@@ -53,14 +53,14 @@ $(STAMP): pyproject.toml
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-# One version, so that `make` never trades a CPU build for a CUDA one.
+# PyTorch, and the reference AutoAttack. One version, so that a CPU build is not traded for CUDA.
 $(STAMP)-torch: $(STAMP)
 	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --no-deps pyautoattack
 	touch $@
 
 $(STAMP)-peers: $(STAMP)-foolbox $(STAMP)-torch
 	$(BIN)/python -m pip install --quiet adversarial-robustness-toolbox
-	$(BIN)/python -m pip install --quiet --no-deps pyautoattack
 	touch $@
 
 $(STAMP)-%: $(STAMP)

@@ -158,13 +158,13 @@ def test_the_suites_hold_the_attacks_that_they_promise():
             "steering",
             "soft-gates",
             "fmn",
-        } | gate_aware < set(names("standard", norm))
-    assert names("standard", "linf")[-3:] == ["gate-evasion-weights", "square-long", "fmn"]
+        } | gate_aware < set(names("standard-4", norm))
+    assert names("standard-4", "linf")[-3:] == ["gate-evasion-weights", "square-long", "fmn"]
     for norm in ("l1", "l2"):
-        assert names("standard", norm)[-2:] == ["fmn", "soft-gates-fmn"]
+        assert names("standard-4", norm)[-2:] == ["fmn", "soft-gates-fmn"]
     victim = victim_of(dense_net(), SHAPE)
-    assert "square-long" not in names("standard", "linf")
-    assert "fmn" in names("standard", "l2")
+    assert "square-long" not in names("standard-4", "linf")
+    assert "fmn" in names("standard-4", "l2")
 
 
 def test_examples_stay_wrong_and_in_the_ball_at_another_batch_size(net, baseline):
@@ -243,12 +243,12 @@ def test_a_random_model_is_detected(net, baseline):
     assert baseline.warnings == []
 
 
-def test_rounded_inputs_are_caught_by_the_black_box_attack(net):
+def test_rounded_inputs_are_warned_of_and_answered(net):
     model = keras.Sequential(
         [keras.Input(SHAPE), layers.Lambda(lambda x: ops.round(x * 50) / 50), net[0]]
     )
     report = gbn.evaluate(model, net[1], classes(model, net[1]), LINF, "quick")
-    assert mentions(report.warnings, "Black-box beats white-box")
+    assert mentions(report.notes, "straight-through attacks were added")
     assert mentions(report.warnings, "the gradient is zero on 48")
 
 
@@ -256,6 +256,14 @@ def test_an_unbounded_attack_that_fails_is_reported():
     model = linear_classifier(np.zeros((20, 2)), np.array([1, 0]), SHAPE)
     report = gbn.evaluate(model, batch()[0], np.zeros(12, int), LINF, "pgd")
     assert mentions(report.warnings, "unbounded attack leaves survivors: 12 of 12")
+
+
+def test_a_black_box_attack_that_beats_gradients_is_reported(net):
+    model = keras.Sequential(
+        [keras.Input(SHAPE), layers.Lambda(lambda x: ops.round(x * 50) / 50), net[0]]
+    )
+    report = gbn.evaluate(model, net[1], classes(model, net[1]), LINF, "standard-4")
+    assert mentions(report.warnings, "Black-box beats white-box")
 
 
 def test_one_step_that_beats_many_is_reported(monkeypatch):

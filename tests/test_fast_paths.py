@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import gbn_keras as gbn
-from gbn_keras.evaluation.campaign import Forgetful
+from gbn_keras.evaluation.journal import InTurn
 from gbn_keras.fitting.feeding import ShuffledArrays
 from gbn_keras.layers import fast_paths, tiling, winograd
 from gbn_keras.layers.fast_training import fast_training
@@ -252,7 +252,7 @@ def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
         monkeypatch.setattr(fast_paths.backend, "has_spare_cores", lambda: has_spare_cores)
         return gbn.evaluate(*task, journal=Watchful())
 
-    class Watchful(Forgetful):
+    class Watchful(InTurn):
         def findings(self, jobs):
             threads.add(threading.get_ident())
             return super().findings(jobs)
@@ -286,7 +286,7 @@ def test_a_failure_in_one_norm_stops_the_others_and_is_raised(monkeypatch):
     classifier, (images, _) = dense_net(), batch()
     started = []
 
-    class FullDisk(Forgetful):
+    class FullDisk(InTurn):
         def findings(self, jobs):
             started.extend(jobs)
             if any(name.startswith("l2") for name in jobs):

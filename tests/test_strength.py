@@ -1,12 +1,12 @@
 """A few images of what `make strength` measures in full."""
 
-import importlib.util
-
+import numpy as np
 import pytest
 
 import gbn_keras as gbn
-from benchmarks import models, strength
-from tests.helpers import REFERENCE, needs_reference
+from benchmarks import hidden_gradients, models
+from benchmarks.linear import linear_problem
+from tests.helpers import REFERENCE, lengths, needs_reference
 
 
 @needs_reference
@@ -31,13 +31,39 @@ def test_a_certified_model_stands_at_its_radius_without_warnings():
     assert (report.union, report.warnings) == (1, [])
 
 
-@pytest.mark.skipif(
-    not importlib.util.find_spec("pyautoattack"), reason="`make strength` installs it"
-)
-def test_standard_is_as_strong_as_autoattack_on_a_trained_model():
-    classifier = models.briefly_trained(
-        models.small_cnn((28, 28, 1)), gbn.ThreatModel(linf=0.1), "vanilla", 2000
-    )
+@pytest.fixture(scope="module")
+def undefended():
+    return hidden_gradients.undefended()
+
+
+def test_standard_is_as_strong_as_autoattack_on_a_trained_model(undefended):
+    pytest.importorskip("pyautoattack", reason="`make test` installs it")
+    from benchmarks.strength import peer_count
+
     data = models.test_images("mnist-sample", 12)
-    ours = strength.standard_result(classifier, data, "linf", 0.1)["standing"]
-    assert 0 < ours <= strength.peer_count(classifier, data, "linf", 0.1) < 12
+    ours = gbn.evaluate(undefended, *data, gbn.ThreatModel(linf=0.12)).survives["linf"].sum()
+    assert 0 < ours <= peer_count(undefended, data, "linf", 0.12) < 10
+
+
+@pytest.mark.parametrize("name", hidden_gradients.FRONTS)
+def test_quick_is_as_strong_as_straight_through_pgd(undefended, name):
+    front, data = hidden_gradients.FRONTS[name], models.test_images("mnist-sample", 12)
+    threat = gbn.ThreatModel(l2=2)
+    [ours] = hidden_gradients.left_by("quick", lambda x: undefended(front(x)), data, threat)
+    [by_hand] = hidden_gradients.by_hand(undefended, front, data, threat)
+    assert ours <= by_hand + 1 and by_hand < 11
+
+
+def test_the_papers_suite_runs_every_attack_and_each_is_sound_and_effective(monkeypatch):
+    """Beyond the exact distance each attack ends at once, so its real settings are affordable."""
+    model, (images, labels), distance = linear_problem("linf", 4)
+    threat = gbn.ThreatModel(l1=12, l2=4, linf=3 * distance)
+    monkeypatch.setattr(gbn.attacks.BrendelBethge, "unavailable", staticmethod(lambda: "is slow"))
+    report = gbn.evaluate(model, images, labels, threat, "paper")
+    accuracies = {(row.norm, row.name): row.accuracy for row in report.attacks}
+    assert len(accuracies) == 12 and {row.attacked for row in report.attacks} == {4}
+    del accuracies["l2", "gaussian-noise"]
+    assert set(accuracies.values()) == {0}
+    for norm, found in report.adversarial.items():
+        assert (lengths(norm, found, images) <= threat.radii[norm]).all()
+        assert (np.argmax(model(found), 1) != labels).all()

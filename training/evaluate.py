@@ -1,29 +1,26 @@
-"""Attacks a classifier, and writes report.json and report.html. Repeat it to go on after a kill."""
+"""Attacks a classifier, and writes its report. Repeated, it does only the work that is missing."""
 
 import argparse
 import contextlib
-import hashlib
 import inspect
-import json
+import math
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from export.arguments import add_model_arguments, convention_of, import_modules
+from export.arguments import add_model_arguments, as_flags, convention_of, import_modules
 from export.loading import LoadedModel, load_model
 from gbn_core.commands import Parser, run_command
 from gbn_core.convention import Convention
 from gbn_core.errors import InputError
 from gbn_core.locating import is_pretrained, locate_model
-from training import folders
+from training import folders, requirements
 from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
-from training.formats import write_text
 from training.recipes import Recipe, overridden, read_recipe
 from training.recipes.schema import NORMS
-
-SETTINGS = "settings.json"
+from training.reporting import settings as stored
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,13 +28,36 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_model_arguments(parser)
     add_evaluation_flags(parser)
     parser.epilog = "Defaults: the model's own radii, the standard suite, 1000 examples, seed 0."
-    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="for the report")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", required=True, help="for the report and the record"
+    )
     parser.add_argument(
         "--twin",
         type=Path,
         metavar="KERAS_MODEL",
         help="for an export that has gates: the .keras file or run that it was made from, which "
         "brings the attacks on the gates; MODEL judges their examples",
+    )
+    parser.add_argument(
+        "--surrogate",
+        type=Path,
+        metavar="MODEL",
+        help="another model, whose gradients are tried too",
+    )
+    parser.add_argument(
+        "--curves", action="store_true", help="search each image's smallest radius, and plot them"
+    )
+    parser.add_argument(
+        "--8-bit", dest="eight_bit", action="store_true", help="count only what a PNG file can hold"
+    )
+    parser.add_argument("--minutes", type=float, metavar="N", help="stop attacking after these")
+    parser.add_argument(
+        "--require",
+        type=requirements.requirement,
+        action="append",
+        default=[],
+        metavar="NAME=FRACTION",
+        help="exit with status 3 if clean, union or a norm's accuracy is lower; may be repeated",
     )
     parser.add_argument("--save-examples", action="store_true", help="write adversarial.npz too")
     parser.add_argument(
@@ -48,8 +68,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    began = time.monotonic()
     convention_of(arguments)
-    for path in filter(None, (arguments.model, arguments.twin)):
+    if arguments.minutes is not None and not 0 < arguments.minutes < math.inf:
+        raise InputError(f"--minutes must be a positive number; got {arguments.minutes:g}.")
+    for path in filter(None, (arguments.model, arguments.twin, arguments.surrogate)):
         locate_model(path)
     config = arguments.model / "config.toml"
     run = read_recipe(config) if config.is_file() else None
@@ -65,110 +88,110 @@ def _run(arguments: argparse.Namespace) -> None:
     cluster, folder = Cluster(), arguments.out
     with contextlib.ExitStack() as stack:
         if cluster.is_chief:
-            if folders.contents(folder) and not (folder / SETTINGS).is_file():
+            if not stored.may_hold_an_evaluation(folder):
                 raise InputError(f"{folder} is not empty. Choose another --out.")
             stack.enter_context(folders.locked(folder))
         import_modules(arguments.imports)
         with cluster.reporting_failures():
-            _evaluate(arguments, settings, has_radii, cluster)
+            _evaluate(arguments, settings, has_radii, cluster, began)
+        if cluster.is_chief:
+            requirements.enforce(arguments.require, stored.read_json(folder / "report.json"))
 
 
 def _evaluate(
-    arguments: argparse.Namespace, settings: Recipe, has_radii: bool, cluster: Cluster
+    arguments: argparse.Namespace, settings: Recipe, has_radii: bool, cluster: Cluster, began: float
 ) -> None:
     import gbn_keras as gbn
     from gbn_keras.attacks.victim import victim_of
-    from gbn_keras.evaluation.evaluate import data_digest
+    from gbn_keras.evaluation.evaluate import Task, usual_threat
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels
     from training.model_data import data_for
-    from training.reporting.assessment import Assessment
+    from training.reporting.assessment import Assessment, images_of
     from training.runs.assembly import keras_model
 
-    convention = convention_of(arguments)
+    convention, folder = convention_of(arguments), arguments.out
     with cluster.strategy.scope():
         model = load_model(arguments.model, convention)
-        # An export keeps its model's scale and statistics, but not its layout or its outputs.
+        # These keep the model's scale and statistics, but not its layout or its outputs.
         shared = Convention(convention.scale, convention.mean, convention.std)
         twin = keras_model(arguments.twin, shared) if arguments.twin else None
-        classifier = model.function
+        surrogate = load_model(arguments.surrogate, shared) if arguments.surrogate else None
+        classifier, *helpers = (each and each.function for each in (model, twin, surrogate))
     radii = settings.radii if has_radii else model.metadata.threat
-    if not radii:
+    if not radii and not arguments.curves:
         raise InputError(
             f"{model.path} stores no radii. Add --l1, --l2 or --linf, such as --linf 8/255."
         )
     data = data_for(settings.data, settings.image_size, model, need_train=False)
     test = data.test.take(slice(settings.examples))
-    images = test.images(slice(None))
-    victim = victim_of(classifier, images.shape[1:], settings.batch_size)
-    checked_labels(test.labels, len(images), victim.num_classes)
+    images, radii = images_of(test), radii or usual_threat(data.image_shape).radii
+    classes = victim_of(classifier, images.shape, settings.batch_size).num_classes
+    labels = checked_labels(test.labels, len(images), classes)
+    requirements.require_measurable(arguments.require, radii, settings.suite != "none")
+    task = Task(
+        classifier,
+        images,
+        labels,
+        gbn.ThreatModel(**radii),
+        settings.suite,
+        settings.seed,
+        settings.batch_size,
+        twin=helpers[0],
+        surrogate=helpers[1],
+        curves=arguments.curves,
+        eight_bit=arguments.eight_bit,
+        minutes=arguments.minutes,
+    )
+    task.victims()
 
-    folder = arguments.out
-    identity = {
-        "model": _file_digest(model.path),
-        "twin": twin and _file_digest(twin.path),
-        "data": data_digest(images, test.labels),
+    modules = [Path(inspect.getfile(sys.modules[name])) for name in arguments.imports]
+    wanted = {
+        "model": stored.file_digest(model.path),
+        "twin": twin and stored.file_digest(twin.path),
+        "surrogate": surrogate and stored.file_digest(surrogate.path),
+        "data": images.digest(labels),
+        "examples": len(images),
         "radii": radii,
         "suite": [settings.suite, SUITES[settings.suite].version],
         "seed": settings.seed,
-        "imports": [
-            _file_digest(Path(inspect.getfile(sys.modules[name]))) for name in arguments.imports
-        ],
+        "imports": list(map(stored.file_digest, modules)),
         "convention": convention.stated or None,
-        "release": gbn.__version__,
         "save_examples": arguments.save_examples,
+        "curves": arguments.curves or None,
+        "eight_bit": arguments.eight_bit or None,
     }
-    is_finished = cluster.is_chief and _claim(folder, identity)
+    is_finished = cluster.is_chief and stored.claim(
+        folder, wanted, lambda n: images.digest(labels[:n])
+    )
     if cluster.from_chief(bytes(is_finished)):
         cluster.say(f"This evaluation is finished: see {folder / 'report.html'}")
         return
     cluster.say(f"Device: {cluster.describe()}. Precision: float32.")
     if hint := cluster.unused_gpu():
         cluster.say(hint)
+    flags = as_flags(convention) + [
+        word for name in arguments.imports for word in ("--import", name)
+    ]
+    for flag, helper in {"twin": twin, "surrogate": surrogate}.items():
+        flags += [f"--{flag}", str(_as_given(getattr(arguments, flag), helper))] if helper else []
     Assessment(
         folder=folder,
         cluster=cluster,
-        threat=gbn.ThreatModel(**radii),
-        suite=settings.suite,
-        seed=settings.seed,
         data=settings.data,
         class_names=data.class_names,
+        files=test.file_names(),
         model_path=_as_given(arguments.model, model),
-        twin_path=_as_given(arguments.twin, twin) if twin else None,
-        batch_size=settings.batch_size,
+        flags=flags,
         saves_examples=arguments.save_examples,
-        imports=arguments.imports,
-        convention=convention,
-    ).run(classifier, images, test.labels, warnings=[], twin=twin.function if twin else None)
+    ).run(task, began=began)
     if cluster.is_chief:
+        stored.finish(folder, wanted)
         print(folders.listing(folder))
 
 
 def _as_given(argument: Path, model: LoadedModel) -> Path:
     return argument if is_pretrained(argument) else model.path
-
-
-def _file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
-
-
-def _claim(folder: Path, identity: dict[str, Any]) -> bool:
-    """Marks the folder as this evaluation's, and says whether that is finished."""
-    if (folder / SETTINGS).is_file():
-        stored = json.loads((folder / SETTINGS).read_bytes())
-        if changed := [key for key, value in identity.items() if stored.get(key) != value]:
-            raise InputError(
-                f"{folder} holds an evaluation that differs in {', '.join(changed)}. "
-                "Choose another --out."
-            )
-        folders.remove_drafts(folder)
-    else:
-        write_text(folder / SETTINGS, json.dumps(identity, indent=2))
-    return (folder / "report.json").is_file()
 
 
 if __name__ == "__main__":

@@ -38,4 +38,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as stream:
-        stream.write(text.encode())
+        # A file's name need not be valid Unicode.
+        stream.write(text.encode(errors="backslashreplace"))
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet would run a text that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

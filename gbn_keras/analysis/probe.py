@@ -14,7 +14,7 @@ from gbn_keras.attacks import APGD, Attack, SoftGates, losses
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
 from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.iterative import SAFE_LEAD
+from gbn_keras.attacks.losses import SAFE_LEAD
 from gbn_keras.attacks.victim import Victim, victim_of
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.wrapped import images_for

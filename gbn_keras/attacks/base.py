@@ -55,6 +55,12 @@ class Trial(NamedTuple):
 class Outcome(NamedTuple):
     images: np.ndarray
     without_start: int = 0  # examples for which a decision attack found no point to start from
+    passes: np.ndarray | None = None  # spent on each example
+    is_finished: bool = True
+
+
+class OutOfTime(Exception):
+    """Raised by an `OnProgress`. An attack may catch it, and return what it has as unfinished."""
 
 
 @dataclass(frozen=True)

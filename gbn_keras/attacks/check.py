@@ -1,5 +1,7 @@
 """The one judgement of what an attack returns. Nothing else decides a result."""
 
+from typing import Any
+
 import numpy as np
 
 from gbn_keras.attacks.victim import Victim
@@ -19,18 +21,30 @@ def is_adversarial(
     labels: np.ndarray,
     found: np.ndarray,
 ) -> np.ndarray:
-    """Which of `found` are finite, in the box, in the ball and misclassified by the real model."""
+    return verdicts(victim, norm, radius, images, labels, found)[0]
+
+
+def verdicts(
+    victim: Victim,
+    norm: str,
+    radius: float,
+    images: np.ndarray,
+    labels: np.ndarray,
+    found: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of `found` are finite, in the box, in the ball and misclassified; and their classes."""
     in_box = ((found >= 0) & (found <= 1)).all(axis=1)
-    is_valid = in_box & (distances(norm, found, images) <= radius)
-    return is_valid & (victim.decisions(np.where(is_valid[:, None], found, images)) != labels)
+    is_valid = in_box & (distances(norm, found, images) <= victim.allowed(radius))
+    classes = victim.decisions(np.where(is_valid[:, None], found, images))
+    return is_valid & (classes != labels), classes
 
 
-def pulled_inside(norm: str, radius: float, images: np.ndarray, found: np.ndarray) -> np.ndarray:
+def pulled_inside(norm: str, radius: Any, images: np.ndarray, found: np.ndarray) -> np.ndarray:
     """Moves points that float32 rounding left just outside the ball to just inside it."""
     found = found.copy()
     lengths = distances(norm, found, images)
     outside = lengths > radius
-    centers = images[outside]
+    centers, radius = images[outside], np.broadcast_to(radius, outside.shape)[outside, None]
     change = found[outside].astype("float64") - centers
     if norm == "linf":
         change = change.clip(-radius, radius)

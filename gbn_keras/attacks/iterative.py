@@ -13,14 +13,13 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks import losses
-from gbn_keras.attacks.base import Attack, Network, OnProgress, Outcome, Problem, Trial
+from gbn_keras.attacks.base import Attack, Network, OnProgress, Outcome, OutOfTime, Problem, Trial
 from gbn_keras.attacks.check import pulled_inside
+from gbn_keras.attacks.eight_bit import on_levels
+from gbn_keras.attacks.padding import padded_size
 from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
 from gbn_keras.threat import Norm
-
-# A lead this small, relative to the logits, could be lost to rounding at another batch size.
-SAFE_LEAD = 1e-4
 
 
 class Best(NamedTuple):
@@ -87,16 +86,10 @@ def likeliest_rivals(logits: np.ndarray, labels: np.ndarray, count: int) -> list
     return list(rivals.argsort(axis=1, kind="stable").T[: min(count, logits.shape[1] - 1)])
 
 
-def _padded_size(count: int) -> int:
-    """The next of 4, 8, 16, 24, 32, 48, 64, 96, 128, ...: every new size compiles anew."""
-    power = max(4, 1 << (count - 1).bit_length())
-    return 3 * power // 4 if power >= 32 and count <= 3 * power // 4 else power
-
-
 @backend.fused
 def _better(norm: type[Norm], early_stop: bool, best: Best, trial: Trial, problem: Problem) -> Best:
     margin = losses.margin(trial.logits, problem.labels)
-    is_safely_wrong = margin > SAFE_LEAD * ops.max(ops.abs(trial.logits), axis=-1)
+    is_safely_wrong = margin > losses.SAFE_LEAD * ops.max(ops.abs(trial.logits), axis=-1)
     is_inside = norm.measure(trial.point - problem.images) <= problem.radius * (1 + 2e-5) + 1e-7
     wins = ops.logical_and(is_inside[:, 0], margin >= best.margin)
     if early_stop:
@@ -124,8 +117,7 @@ class _Search:
         self.attack, self.victim, self.on_progress = attack, victim, on_progress
         self.images, self.labels = images, labels
         self.logits = victim.predict_logits(images)
-        rivals = np.where(labels[:, None] == np.arange(victim.num_classes), -np.inf, self.logits)
-        margin = rivals.max(1) - self.logits[np.arange(len(labels)), labels]
+        margin, self.passes = losses.leads(self.logits, labels), np.zeros(len(labels))
         is_wrong = self.logits.argmax(1) != labels
         self.best = Best(
             images.copy(), np.where(is_wrong, margin, -np.inf).astype("float32"), is_wrong
@@ -135,9 +127,20 @@ class _Search:
         # Radius, seed and restarts are data, not part of the trace.
         traced = dataclasses.replace(attack, radius=0.0, seed=0, restarts=1, batch_size=1)
         self.start = victim.compiled((traced, "start"), _start_function(traced, victim))
-        self.advance = victim.compiled((traced, "advance"), _advance_function(traced, victim))
+        self.advance = victim.compiled(
+            (traced, "advance", victim.is_eight_bit), _advance_function(traced, victim)
+        )
 
     def run(self) -> Outcome:
+        attack, is_finished = self.attack, True
+        try:
+            self._attack_all()
+        except OutOfTime:
+            is_finished = False
+        found = pulled_inside(attack.norm, attack.radius, self.images, self.best.point)
+        return Outcome(found, int((~self.ever_started).sum()), self.passes, is_finished)
+
+    def _attack_all(self) -> None:
         attack = self.attack
         aims = attack.aims(self.victim, self.logits, self.labels)
         runs = list(itertools.product(range(attack.restarts), aims))
@@ -150,15 +153,13 @@ class _Search:
                 rows = wanted[at : at + attack.batch_size]
                 for share in self._attack_batch(rows, aim, restart, seed):
                     self.on_progress((number + (done + share) / len(batches)) / len(runs))
-        found = pulled_inside(attack.norm, attack.radius, self.images, self.best.point)
-        return Outcome(found, int((~self.ever_started).sum()))
 
     def _attack_batch(
         self, rows: np.ndarray, aim: np.ndarray, restart: int, seed: np.int32
     ) -> Iterator[float]:
         attack = self.attack
         count = len(rows)
-        rows = np.resize(rows, min(_padded_size(count), attack.batch_size))
+        rows = np.resize(rows, min(padded_size(count), attack.batch_size))
         problem = Problem(
             self.images[rows],
             self.labels[rows],
@@ -176,14 +177,15 @@ class _Search:
             state, best, is_done = self.advance(
                 problem, state, best, np.int32(begin), np.int32(end), seed
             )
+            self.passes[rows[is_real]] += (end - begin) * attack.passes_per_step
             yield end / attack.iterations
             going = np.flatnonzero(is_real & ~ops.convert_to_numpy(is_done))
             is_over = end == attack.iterations or not len(going)
-            if is_over or _padded_size(len(going)) < len(rows):
+            if is_over or padded_size(len(going)) < len(rows):
                 self._keep(rows, is_real, state, best)
                 if is_over:
                     return
-                kept = np.resize(going, _padded_size(len(going)))
+                kept = np.resize(going, padded_size(len(going)))
                 rows, is_real = rows[kept], np.arange(len(kept)) < len(going)
                 problem, state, best = _take((problem, state, best), kept)
 
@@ -221,6 +223,9 @@ def _advance_function(attack: IterativeAttack, victim: Victim) -> Any:
             state, trial = attack.step(
                 victim, problem, state, index, backend.fold_seed(seed, index)
             )
+            if victim.is_eight_bit:
+                point = on_levels(attack.geometry, problem.images, trial.point, problem.radius)
+                trial = Trial(point, victim.logits(point))
             return (
                 index + 1,
                 state,

@@ -1,8 +1,12 @@
 """Per-example losses for an attack to raise. Each takes logits and labels."""
 
+import numpy as np
 from keras import ops
 
 from gbn_keras.backend import Tensor
+
+# A lead this small, relative to the logits, could be lost to rounding at another batch size.
+SAFE_LEAD = 1e-4
 
 
 def _is_class(logits: Tensor, classes: Tensor) -> Tensor:
@@ -20,6 +24,16 @@ def _rivals(logits: Tensor, labels: Tensor) -> Tensor:
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
     """How far the best wrong class is ahead of the right one."""
     return ops.max(_rivals(logits, labels), axis=-1) - logit_of(logits, labels)
+
+
+def leads(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`margin` in NumPy. The logits may have more axes in front."""
+    is_own = labels[:, None] == np.arange(logits.shape[-1])
+    return np.where(is_own, -np.inf, logits).max(-1) - np.where(is_own, logits, 0).sum(-1)
+
+
+def is_safely_wrong(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return leads(logits, labels) > SAFE_LEAD * np.abs(logits).max(-1)
 
 
 def log_odds(logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A classifier as attacks see it: flattened images in, float32 logits out."""
 
 import copy
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -14,6 +15,7 @@ from gbn_core.caller import BATCH_SIZE
 from gbn_core.source import in_pieces
 from gbn_keras import backend
 from gbn_keras.attacks.ascent import ascent
+from gbn_keras.attacks.eight_bit import LEVEL_ROUNDING
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.adapter import Adapter
 from gbn_keras.calling.keras_model import KerasSource
@@ -25,6 +27,8 @@ from gbn_keras.layers.routing import routing
 MOST_COMPILED_FUNCTIONS = 128
 COMPARED_IMAGES = 64
 
+_choosing = threading.Lock()
+
 
 class Victim:
     """Stands for a classifier, which the caller keeps alive.
@@ -33,10 +37,17 @@ class Victim:
         real: Calls the real model, uncompiled. It shares nothing with the attacks' traces.
         attacked: Calls what the attacks follow, which may be a copy.
         num_domains: Branches in its gated layers, or 0 if it has none that can be reached.
+        is_eight_bit: Whether only points of whole levels count.
+        votes: The passes whose commonest answer is the model's.
+        surrogate: Another model, whose gradients an attack may borrow.
     """
+
+    is_eight_bit, votes = False, 1
+    surrogate: "Victim | None" = None
 
     def __init__(self, classifier: Any, image_shape: tuple[int, ...], batch_size: int) -> None:
         self.image_shape = image_shape
+        self._facts: dict[str, Any] = {}
         self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
         self.real = Adapter(*parts_of(classifier), image_shape, batch_size)
         self.real.settle()
@@ -63,6 +74,28 @@ class Victim:
     def is_differentiable(self) -> bool:
         return self.attacked.obstacle is None
 
+    @property
+    def is_thread_safe(self) -> bool:
+        return self.real.source.is_thread_safe and (
+            not self.surrogate or self.surrogate.is_thread_safe
+        )
+
+    def allowed(self, radius: float) -> float:
+        return radius + LEVEL_ROUNDING * self.is_eight_bit
+
+    def detours(self) -> tuple[str, ...]:
+        """The guides that would go around something that hides the model's gradient."""
+        if "detours" not in self._facts:
+            found = self.attacked.source.own_detours(
+                self.real.first_inputs(self.real.layout), self.attacked.query()
+            )
+            if found is None:
+                found = backend.hidden_gradients(
+                    lambda x: self.logits(x, "past-front"), self.image_shape
+                )
+            self._facts["detours"] = tuple(sorted(found, reverse=True))
+        return self._facts["detours"]
+
     def limited_to(self, batch_size: int) -> "Victim":
         """The same victim and compiled functions, under another `batch_size`."""
         limited = copy.copy(self)
@@ -87,8 +120,10 @@ class Victim:
         traced = self.attacked.own_outputs(self.predict_logits(self.probes[5:7]))
         return not are_alike(ops.convert_to_numpy(traced), self.real_outputs(self.probes[5:7]))
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.attacked.logits(ops.reshape(images, (-1, *self.image_shape)))
+    def logits(self, images: Tensor, detour: str | None = None) -> Tensor:
+        """`detour` names the backward pass that they are meant for."""
+        with backend.prepared_for(detour):
+            return self.attacked.logits(ops.reshape(images, (-1, *self.image_shape)), detour=detour)
 
     def climb(self, attack: Any, problem: Any, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return ascent(lambda at: attack.objective(self, problem, at), point)
@@ -101,6 +136,12 @@ class Victim:
 
     def decisions(self, images: np.ndarray) -> np.ndarray:
         """The class that the real model gives each image; -1 where its output is not finite."""
+        if self.votes == 1:
+            return self._answers(images)
+        answers = np.stack([self._answers(images) for _ in range(self.votes)], axis=1)
+        return np.array([np.bincount(row + 1).argmax() - 1 for row in answers], "int32")
+
+    def _answers(self, images: np.ndarray) -> np.ndarray:
         reading, outputs = self.real.reading, self.real_outputs(images)
         classes = reading.classes(outputs)
         is_tied = (outputs == outputs.max(1, keepdims=True)).sum(1) > 1
@@ -111,12 +152,15 @@ class Victim:
 
     def compiled(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, compiled once for each `key`, which must cover all that it closes over."""
-        if key not in self._compiled:
-            self._compiled[key] = backend.compile_function(function, self.attacked.source.variables)
-            if len(self._compiled) > MOST_COMPILED_FUNCTIONS:
-                self._compiled.popitem(last=False)
-        self._compiled.move_to_end(key)
-        return self._compiled[key]
+        with _choosing:
+            if key not in self._compiled:
+                self._compiled[key] = backend.compile_function(
+                    function, self.attacked.source.variables
+                )
+                if len(self._compiled) > MOST_COMPILED_FUNCTIONS:
+                    self._compiled.popitem(last=False)
+            self._compiled.move_to_end(key)
+            return self._compiled[key]
 
     def in_batches(
         self, key: Hashable, function: Callable[..., Tensor], *arrays: np.ndarray

@@ -16,6 +16,7 @@ else:
         "Set KERAS_BACKEND=tensorflow."
     )
 
+HAS_DETOURS = _chosen.HAS_DETOURS
 Trainer = _chosen.Trainer
 add_bias = _chosen.add_bias
 apply_gradients = _chosen.apply_gradients
@@ -23,16 +24,20 @@ batch_normalization = _chosen.batch_normalization
 before_activation = _chosen.before_activation
 call_host = _chosen.call_host
 compile_function = _chosen.compile_function
+detour = _chosen.detour
 eagerly = _chosen.eagerly
 ending = _chosen.ending
 feed = _chosen.feed
 fold_seed = _chosen.fold_seed
 fused = _chosen.fused
 has_spare_cores = _chosen.has_spare_cores
+hidden_gradients = _chosen.hidden_gradients
+inlined = _chosen.inlined
 input_gradient = _chosen.input_gradient
 is_on_cpu = _chosen.is_on_cpu
 is_tracing = _chosen.is_tracing
 normal = _chosen.normal
+prepared_for = _chosen.prepared_for
 replica_count = _chosen.replica_count
 replica_index = _chosen.replica_index
 reporting_requirements = _chosen.reporting_requirements

@@ -14,6 +14,8 @@ from gbn_core.endings import Ending
 
 Function = Callable[..., Any]
 
+HAS_DETOURS = False
+
 
 def _values(variables: Sequence[keras.Variable]) -> list[jax.Array]:
     """As the innermost stateless scope has them."""
@@ -93,6 +95,22 @@ def before_activation(outputs: jax.Array) -> None:
 
 def ending(function: Function, inputs: Any) -> Ending:
     return "unknown"
+
+
+def hidden_gradients(function: Function, image_shape: tuple[int, ...]) -> set[str]:
+    return set()
+
+
+def prepared_for(kind: str | None) -> Any:
+    return contextlib.nullcontext()
+
+
+def detour(kind: str, function: Function, images: jax.Array, *settings: Any) -> tuple[Any, Any]:
+    return input_gradient(function, images)
+
+
+def inlined(function: Function, inputs: jax.Array) -> jax.Array:
+    return function(inputs)
 
 
 def traced_ending(images: Any, outputs: Any) -> Ending:

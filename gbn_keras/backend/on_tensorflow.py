@@ -13,11 +13,14 @@ import tensorflow as tf
 
 from gbn_core.endings import IMAGES, Ending, ending_of
 from gbn_core.errors import InputError
+from gbn_keras.backend.detours import applicable, detour, inlined, prepared_for  # noqa: F401
 from gbn_keras.backend.onednn import repair_kernel_gradients
 
 repair_kernel_gradients()
 
 Function = Callable[..., Any]
+
+HAS_DETOURS = True
 
 _RESHAPING = ("Reshape", "Squeeze", "ExpandDims")
 _REQUIRED = "<required>"
@@ -156,6 +159,11 @@ def ending(function: Function, inputs: Any) -> Ending:
     return traced_ending(traced.inputs[0], traced.outputs[0])
 
 
+def hidden_gradients(function: Function, image_shape: tuple[int, ...]) -> set[str]:
+    with _tracing:
+        return applicable(function, image_shape)
+
+
 def traced_ending(images: tf.Tensor, outputs: tf.Tensor) -> Ending:
     def describe(tensor: tf.Tensor) -> tuple[str, list[tf.Tensor]]:
         return IMAGES if tensor is images else tensor.op.type, list(tensor.op.inputs)
@@ -177,10 +185,10 @@ def call_host(
         def backward(upstream: tf.Tensor) -> tf.Tensor:
             if gradient is None:
                 return tf.zeros_like(inputs)
-            found = tf.numpy_function(gradient, [inputs, upstream], tf.float32, stateful=False)
+            found = tf.numpy_function(gradient, [inputs, upstream], tf.float32)
             return tf.ensure_shape(found, inputs.shape)
 
-        outputs = tf.numpy_function(function, [inputs], tf.float32, stateful=False)
+        outputs = tf.numpy_function(function, [inputs], tf.float32)
         return tf.ensure_shape(outputs, [inputs.shape[0], width]), backward
 
     return call(tf.convert_to_tensor(inputs))

@@ -19,11 +19,13 @@ COPY_TOLERANCE, APPROXIMATE_TOLERANCE = 1e-3, 0.1
 class Adapter(Caller):
     source: TensorSource
 
-    def logits(self, images: Tensor, training: bool = False) -> Tensor:
+    def logits(self, images: Tensor, training: bool = False, detour: str | None = None) -> Tensor:
         """Float32, for at least two classes."""
         if self.obstacle is not None:
             return self._logits_from_host(images)
-        answer = self.source.call(self.inputs(images, ops), self.query(training))
+        answer = self.source.call(
+            self.inputs(images, ops), self.query(training)._replace(detour=detour)
+        )
         logits = self.logits_of(answer)
         if self.source.is_approximate:
             return logits + ops.stop_gradient(self._logits_from_host(images) - logits)

@@ -14,7 +14,7 @@ from gbn_core.layout import MOST_COLOUR_CHANNELS
 from gbn_core.source import Shape, named_outputs
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from
+from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from, digest_of
 from gbn_keras.layers.fast_paths import fast_inference
 from gbn_keras.layers.inspection import computing_in
 
@@ -91,6 +91,9 @@ class KerasSource(TensorSource):
 
     def ending(self, inputs: np.ndarray, output: str) -> Ending:
         return backend.ending(lambda x: self._outputs(x, training=False)[output], inputs)
+
+    def digest(self) -> str:
+        return digest_of(self.model.get_weights())
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         return None

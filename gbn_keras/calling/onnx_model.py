@@ -10,7 +10,7 @@ from gbn_core.onnx_file import OnnxFile
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.onnx_program import Program
 from gbn_keras.calling.onnx_values import Untranslatable
-from gbn_keras.calling.source import Answer, Query, TensorSource
+from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
 
 class OnnxSource(OnnxFile, TensorSource):
@@ -38,6 +38,9 @@ class OnnxSource(OnnxFile, TensorSource):
         return Answer(
             *self._program(tuple(inputs.shape[1:]), query.output)(inputs, query.wants_scores)
         )
+
+    def digest(self) -> str:
+        return digest_of([np.fromfile(self.path, "uint8")])
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         try:

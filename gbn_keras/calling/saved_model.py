@@ -13,7 +13,7 @@ from gbn_core.endings import Ending
 from gbn_core.errors import InputError
 from gbn_core.metadata import SAVED_MODEL_FILE, Metadata, names_a_gate
 from gbn_keras import backend
-from gbn_keras.calling.source import Answer, Query, TensorSource
+from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
 
 class SavedModelSource(TensorSource):
@@ -50,11 +50,17 @@ class SavedModelSource(TensorSource):
         return {name: np.asarray(outputs[name]) for name in sorted(outputs)}
 
     def call(self, inputs: tf.Tensor, query: Query) -> Answer:
+        is_inlined = query.detour is not None and self._flat is not None
         scores = self._scores(query.output) if query.wants_scores else None
 
         def values(batch: tf.Tensor) -> tf.Tensor:
             batch = tf.cast(batch, self._spec.dtype)
-            found = self._outputs(batch)[query.output] if scores is None else scores(batch)
+            if is_inlined:
+                found = backend.inlined(
+                    scores or self._only(self._flat_output(query.output)), batch
+                )
+            else:
+                found = self._outputs(batch)[query.output] if scores is None else scores(batch)
             return tf.reshape(tf.cast(found, "float32"), (-1, query.width))
 
         if not (size := self.fixed_batch):
@@ -89,4 +95,10 @@ class SavedModelSource(TensorSource):
     def _scores(self, output: str) -> Any:
         with self._flat.graph.as_default():
             scores = backend.before_activation(self._flat_output(output))
-        return None if scores is None else self._flat.prune(self._flat.inputs[0], scores)
+        return None if scores is None else self._only(scores)
+
+    def _only(self, tensor: tf.Tensor) -> Any:
+        return self._flat.prune(self._flat.inputs[0], tensor)
+
+    def digest(self) -> str:
+        return digest_of(each.numpy() for each in self._signature.variables)

@@ -68,12 +68,12 @@ class _Program(torch.nn.Module):
             raise self._refusal(f"has schema {stored['schema_version']['major']}, not {SCHEMA}")
         graph, signature = (stored["graph_module"][key] for key in ("graph", "signature"))
         tensors = self._tensors(archive, root)
-        self.weights, self.inputs = {}, []
+        self.stored_tensors, self.inputs = {}, []
         for [(kind, spec)] in map(dict.items, signature["input_specs"]):
             if kind == "user_input":
                 self.inputs.append(_name(spec["arg"]))
             elif kind in ("parameter", "buffer", "tensor_constant"):
-                self.weights[spec["arg"]["name"]] = tensors[spec[f"{kind}_name"]]
+                self.stored_tensors[spec["arg"]["name"]] = tensors[spec[f"{kind}_name"]]
             elif kind != "constant_input":
                 raise self._refusal(f"holds a {kind}")
         self.declared = [
@@ -132,7 +132,7 @@ class _Program(torch.nn.Module):
         raise self._refusal(f"calls {target}, which is no plain tensor operation")
 
     def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        known: dict[str, Any] = {**self.weights, self.inputs[0]: images}
+        known: dict[str, Any] = {**self.stored_tensors, self.inputs[0]: images}
         for function, node in self.steps:
             given = [(each, self._value(each["arg"], known)) for each in node["inputs"]]
             returned = function(

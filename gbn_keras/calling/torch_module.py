@@ -17,16 +17,18 @@ from gbn_core.errors import brief
 from gbn_core.source import named_outputs
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.source import Answer, Query, TensorSource
+from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
+from gbn_keras.calling.torch_detours import Detour
 
 _in_use = threading.RLock()
 
 
 class TorchSource(TensorSource):
-    usually_channels_first = True
+    usually_channels_first = has_own_detours = True
+    _softness = 0.0
 
     def __init__(self, reference: Callable[[], Any]) -> None:
-        self.reference = reference
+        self.reference, self._turn = reference, threading.Lock()
         self.name = f"The module {type(reference()).__name__}"
 
     def _tensor(self, inputs: np.ndarray) -> torch.Tensor:
@@ -66,8 +68,18 @@ class TorchSource(TensorSource):
         gradients: list[torch.Tensor] = []
         with torch.enable_grad():
             for piece, weights in zip(self._pieces(inputs), self._pieces(upstream), strict=True):
-                values = self._values(piece.requires_grad_(), query)
-                gradients += torch.autograd.grad(values, piece, weights.float())
+                piece.requires_grad_()
+                detour = query.detour and Detour(query.detour, piece, self._softness)
+                with detour or contextlib.nullcontext():
+                    values = self._values(piece, query)
+                # A module that cuts its gradient has none, and a detour may find one.
+                is_cut = not values.requires_grad
+                found = (
+                    [None]
+                    if is_cut
+                    else torch.autograd.grad(values, piece, weights.float(), allow_unused=True)
+                )
+                gradients.append(torch.zeros_like(piece) if found[0] is None else found[0])
         return _array(torch.cat(gradients).float())[: len(inputs)]
 
     def _pieces(self, array: np.ndarray) -> tuple[torch.Tensor, ...]:
@@ -82,9 +94,45 @@ class TorchSource(TensorSource):
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         try:
             self._backward(query, inputs, np.ones((len(inputs), query.width), "float32"))
+            with torch.enable_grad():
+                is_cut = not self._values(
+                    self._tensor(inputs).requires_grad_(), query
+                ).requires_grad
         except RuntimeError as error:
             return f"taking one failed ({brief(error)})"
-        return None
+        return "it is cut off" if is_cut and not self.own_detours(inputs, query) else None
+
+    def own_detours(self, inputs: np.ndarray, query: Query) -> set[str]:
+        found = set()
+        for kind in ("straight-through", "past-front"):
+            images = self._tensor(inputs).requires_grad_()
+            # A module that leaves PyTorch for NumPy refuses an input that wants a gradient.
+            with (
+                contextlib.suppress(RuntimeError),
+                torch.enable_grad(),
+                Detour(kind, images, 0.0) as detour,
+            ):
+                found |= (
+                    {kind}
+                    if self._values(images, query).requires_grad and detour.applies
+                    else set()
+                )
+        return found
+
+    @contextlib.contextmanager
+    def softened_by(self, softness: float) -> Iterator[None]:
+        with self._turn:
+            self._softness = softness
+            yield
+
+    def digest(self) -> str:
+        module = self.reference()
+        tensors = {**module.state_dict(), **getattr(module, "stored_tensors", {})}.values()
+        return digest_of(
+            _array(each.float())
+            for each in tensors
+            if isinstance(each, torch.Tensor) and not each.is_quantized
+        )
 
     def ending(self, inputs: np.ndarray, output: str) -> Ending:
         images = self._tensor(inputs).requires_grad_()

@@ -1,217 +1,209 @@
-"""Runs a suite's stages over the images, in pieces that can be stored and replayed."""
+"""Walks a plan's stages over the images, and does the work that the record does not yet hold."""
 
 import contextvars
-import dataclasses
 import functools
+import itertools
 import math
+import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from gbn_keras.attacks import Attack
-from gbn_keras.attacks.check import is_adversarial
-from gbn_keras.attacks.victim import Victim
-from gbn_keras.evaluation.report import AttackResult
+from gbn_keras import backend
+from gbn_keras.attacks.base import OutOfTime
+from gbn_keras.evaluation.case import Case
+from gbn_keras.evaluation.jobs import Job
+from gbn_keras.evaluation.journal import Finding, Journal
+from gbn_keras.evaluation.planning import Plan
+from gbn_keras.evaluation.record import Attempt
 from gbn_keras.evaluation.suites import Stage
 
-PIECE = 256  # examples
+PIECE = 256  # images
+LEAST_PATIENCE = 6  # images
 
 
-class Finding(NamedTuple):
-    """What one attack found on one piece."""
+@dataclass
+class Course:
+    """How one stage went, as the record has it. The masks are over all images."""
 
-    rows: np.ndarray
-    images: np.ndarray
-    without_start: int
-
-
-class Journal(Protocol):
-    """Where findings come from. It may remember them, or share the work among machines."""
-
-    slots: int  # jobs that it can run at once
-
-    def findings(self, jobs: dict[str, Callable[[], Finding]]) -> list[Finding]:
-        """Each job's result. The jobs are independent, and equal names mean equal work."""
-
-
-class Forgetful:
-    slots = 1
-
-    def findings(self, jobs: dict[str, Callable[[], Finding]]) -> list[Finding]:
-        return [job() for job in jobs.values()]
-
-
-class Assignment(NamedTuple):
     stage: Stage
-    source: Victim  # what the stage attacks; the judge may be another
+    targets: np.ndarray  # standing as it began
+    attacked: np.ndarray
+    broken: np.ndarray
+    passes: float = 0.0
+    without_start: int = 0
+    untried: int = 0  # images that it should have met, for which there was no time
 
 
 @dataclass
 class Campaign:
-    """One evaluation's attacks, and what they have broken so far.
-
+    """
     Attributes:
-        judge: The model whose answers decide.
         on_progress: Told a label, the work done and the work left, in passes through the model.
-        is_concurrent: Whether the norms run side by side. Their results do not depend on it.
+        deadline: In monotonic seconds.
     """
 
-    judge: Victim
-    images: np.ndarray
-    labels: np.ndarray
-    is_correct: np.ndarray
-    plan: list[Assignment]
-    is_cascade: bool
+    case: Case
+    plan: Plan
     seed: int
-    batch_size: int
     journal: Journal
     on_progress: Callable[[str, float, float], None]
-    is_concurrent: bool = False
-
-    def __post_init__(self) -> None:
-        norms = dict.fromkeys(stage.norm for stage, _ in self.plan)
-        self.survives = {norm: self.is_correct.copy() for norm in norms}
-        self.adversarial = {norm: self.images.copy() for norm in norms}
-        self.broken: dict[tuple[str, str], np.ndarray] = {}
-        self.without_start: dict[tuple[str, str], int] = {}
-        self._results: dict[str, list[AttackResult]] = {norm: [] for norm in norms}
-        self._plans = {norm: [a for a in self.plan if a.stage.norm == norm] for norm in norms}
-        self._work_done = dict.fromkeys(norms, 0.0)
-        self._work_left = {norm: self._most_work(plan) for norm, plan in self._plans.items()}
-        self._is_cancelled = False
-
-    @property
-    def results(self) -> list[AttackResult]:
-        return [row for rows in self._results.values() for row in rows]
+    deadline: float = math.inf
+    courses: dict[str, list[Course]] = field(default_factory=dict)
 
     def run(self) -> None:
-        if not self.is_concurrent or len(self._plans) < 2:
-            for norm in self._plans:
-                self._run_norm(norm)
+        norms = dict.fromkeys(stage.norm for stage, _ in self.plan.stages)
+        self.courses = {norm: [] for norm in norms}
+        self._done, self._left = dict.fromkeys(norms, 0.0), dict.fromkeys(norms, 0.0)
+        self._is_cancelled = self._is_out_of_time = False
+        walks = [self._walk(norm) for norm in norms]
+        # One attack leaves a CPU's cores idle between kernels, and another norm's can fill them.
+        may_overlap = self.plan.is_thread_safe and self.journal.slots == 1
+        if len(walks) < 2 or not may_overlap or not backend.has_spare_cores():
+            # A stage in every norm before the next, so that a budget is shared among them.
+            for _ in itertools.zip_longest(*walks):
+                pass
             return
-        with ThreadPoolExecutor(len(self._plans)) as threads:
+        with ThreadPoolExecutor(len(walks)) as threads:
             try:
                 # The caller's routing must reach the attacks as it reaches the clean pass.
-                runs = [
-                    threads.submit(contextvars.copy_context().run, self._run_norm, norm)
-                    for norm in self._plans
-                ]
+                runs = [threads.submit(contextvars.copy_context().run, _exhaust, w) for w in walks]
                 for finished in wait(runs, return_when=FIRST_EXCEPTION).done:
                     finished.result()
             finally:
                 self._is_cancelled = True
 
-    def _run_norm(self, norm: str) -> None:
-        plan = self._plans[norm]
-        for position, (stage, source) in enumerate(plan):
-            if stage.follows is None or self.broken[norm, stage.follows].any():
-                self._run_stage(stage, source, later=plan[position + 1 :])
-        self._work_left[norm] = 0.0
-
-    def _most_work(self, plan: list[Assignment]) -> float:
-        """Images that fall on the way are spared the rest."""
-        return float(
-            sum(
-                attack.cost(victim) * self._targets(stage).sum()
-                for stage, victim in plan
-                for attack in stage.attacks
+    def _walk(self, norm: str) -> Iterator[None]:
+        """Depends on the record only through earlier stages, so a repeat takes the same path."""
+        standing, courses = self.case.is_correct.copy(), self.courses[norm]
+        margins = np.full(len(standing), -np.inf)
+        stages = [(stage, jobs) for stage, jobs in self.plan.stages if stage.norm == norm]
+        for place, (stage, jobs) in enumerate(stages):
+            followed = [each for each in courses if each.stage.name == stage.follows]
+            if stage.follows and not any(each.broken.any() for each in followed):
+                continue
+            self._left[norm] = standing.sum() * sum(
+                later.share * job.attack.cost(job.source)
+                for later, own in stages[place:]
+                for job in own
             )
+            is_cascade = self.plan.suite.is_cascade and stage.is_within_radius
+            targets = (standing if is_cascade else self.case.is_correct).copy()
+            targets[stage.most_examples or len(targets) :] = False
+            course = Course(stage, targets, np.zeros_like(targets), np.zeros_like(targets))
+            for job in jobs:
+                self._follow(course, job, margins)
+            courses.append(course)
+            standing &= ~course.broken
+            yield
+        self._left[norm] = 0.0
+
+    def _follow(self, course: Course, job: Job, margins: np.ndarray) -> None:
+        """Attacks the images nearest to falling first, until the stage's patience runs out."""
+        stage = course.stage
+        rows = np.flatnonzero(course.targets & ~course.broken)
+        if self.plan.suite.is_adaptive:
+            rows = rows[np.argsort(-margins[rows], kind="stable")]
+        patience = len(rows)
+        if stage.patience is not None:
+            patience = max(LEAST_PATIENCE, math.ceil(stage.patience * len(rows)))
+        begin, end = 0, min(patience, len(rows))
+        while begin < end:
+            attempts = self._attempts(course, job, rows[begin:end])
+            window = [(place, attempts.get(rows[place])) for place in range(begin, end)]
+            begin = end
+            for place, attempt in window:
+                if attempt is not None:
+                    course.attacked[attempt.row], course.broken[attempt.row] = True, attempt.broke
+                    course.passes += attempt.passes
+                    course.without_start += attempt.without_start
+                    margins[attempt.row] = max(margins[attempt.row], attempt.margin)
+                    end = min(place + 1 + patience, len(rows)) if attempt.broke else end
+        course.untried = max(course.untried, len(self._missing(course, job, rows[:end])))
+
+    def _missing(self, course: Course, job: Job, rows: np.ndarray) -> np.ndarray:
+        case, attack = self.case, job.attack
+        done = case.record.attempts(case.space(attack.norm), attack.radius, job.key(self.seed))
+        rows = rows[~np.isin(rows, list(done))]
+        if self.plan.suite.is_cascade and course.stage.is_within_radius:
+            return rows[~case.is_broken(attack.norm, attack.radius)[rows]]
+        return rows
+
+    def _attempts(self, course: Course, job: Job, rows: np.ndarray) -> dict[int, Attempt]:
+        """The job's attempts, after it has met those of `rows` that still need it."""
+        attack, slots = job.attack, self.journal.slots
+        missing, size = self._missing(course, job, rows), min(PIECE, math.ceil(len(rows) / slots))
+        pieces = {}
+        for at in range(0, len(rows), size):
+            piece = rows[at : at + size][np.isin(rows[at : at + size], missing)]
+            # The name seeds the attack, so the figures of old suites hang on its form.
+            digest = zlib.crc32(piece.astype("int64").data)
+            if len(piece):
+                pieces[f"{attack.norm}-{job.stage}-{job.number}-{digest:08x}-{at}"] = piece
+        names = list(pieces)
+        for at in range(0, len(names), slots):
+            if self._is_out_of_time:
+                break
+            work = {
+                n: functools.partial(self._work, job, n, pieces[n]) for n in names[at : at + slots]
+            }
+            for name, finding in zip(work, self.journal.findings(work), strict=True):  # type: ignore[arg-type]
+                self._store(job, pieces[name], finding)
+        return self.case.record.attempts(
+            self.case.space(attack.norm), attack.radius, job.key(self.seed)
         )
 
-    def _targets(self, stage: Stage) -> np.ndarray:
-        wanted = (self.survives[stage.norm] if self.is_cascade else self.is_correct).copy()
-        wanted[stage.most_examples or len(wanted) :] = False
-        return wanted
+    def _work(self, job: Job, name: str, rows: np.ndarray) -> Finding:
+        norm, cost = job.attack.norm, job.attack.cost(job.source) * len(rows)
+        done, left = self._done[norm], self._left[norm]
 
-    def _run_stage(self, stage: Stage, source: Victim, later: list[Assignment]) -> None:
-        key, targets = (stage.norm, stage.name), self._targets(stage)
-        broken = np.zeros_like(targets)
-        before = int(self.survives[stage.norm].sum())
-        for number, attack in enumerate(stage.attacks):
-            work_later = self._most_work(later) + targets.sum() * sum(
-                each.cost(source) for each in stage.attacks[number + 1 :]
+        def on_progress(share: float) -> None:
+            if self._is_cancelled:
+                raise CancelledError
+            if time.monotonic() > self.deadline:
+                raise OutOfTime
+            self._done[norm], self._left[norm] = done + share * cost, max(left - share * cost, 0)
+            self.on_progress(
+                f"{norm} {job.stage}", sum(self._done.values()), sum(self._left.values())
             )
-            name = f"{stage.norm}-{stage.name}-{number}"
-            rows = np.flatnonzero(targets & ~broken)
-            for finding in self._attack(name, stage, attack, source, rows, float(work_later)):
-                broken[self._accept(attack, finding)] = True
-                self.without_start[key] = self.without_start.get(key, 0) + finding.without_start
-        count = min(stage.most_examples or len(targets), len(targets))
-        self.broken[key] = broken
-        self._results[stage.norm].append(
-            AttackResult(
-                *key,
-                access=stage.access,
-                accuracy=float((targets & ~broken)[:count].mean()),
-                examples=count,
-                added=before - int(self.survives[stage.norm].sum()),
-                settings=[_settings(attack) for attack in stage.attacks],
-            )
+
+        return job.carry_out(
+            self.case, rows, zlib.crc32(f"{self.seed}-{name}".encode()), on_progress
         )
 
-    def _attack(
-        self,
-        name: str,
-        stage: Stage,
-        attack: Attack,
-        source: Victim,
-        rows: np.ndarray,
-        later: float,
-    ) -> list[Finding]:
-        norm, cost, start = stage.norm, attack.cost(source), self._work_done[stage.norm]
-        size = min(PIECE, max(math.ceil(len(rows) / self.journal.slots), 1))
-        pieces = {
-            f"{name}-{zlib.crc32(rows[at : at + size].astype('int64').data):08x}-{at}": rows[
-                at : at + size
-            ]
-            for at in range(0, len(rows), size)
+    def _store(self, job: Job, rows: np.ndarray, finding: Finding) -> None:
+        case, attack, without_start = self.case, job.attack, finding.without_start
+        if finding.predicted is None and len(finding.rows):  # From a journal that keeps less.
+            finding = case.verified(attack.norm, np.inf, finding.rows, finding.images)
+        examples = case.as_examples(attack.norm, job.stage, finding)
+        broken = {
+            each.row for each in examples if each.distance <= case.judge.allowed(attack.radius)
         }
-        progress = dict.fromkeys(pieces, 0.0)
-
-        def job(key: str) -> Finding:
-            piece = pieces[key]
-
-            def on_progress(share: float) -> None:
-                if self._is_cancelled:
-                    raise CancelledError
-                progress[key] = share * len(piece)
-                done = sum(progress.values())
-                self._work_done[norm] = start + cost * done
-                self._work_left[norm] = later + cost * (len(rows) - done)
-                totals = (sum(work.values()) for work in (self._work_done, self._work_left))
-                self.on_progress(f"{norm} {stage.name}", *totals)
-
-            seed = zlib.crc32(f"{self.seed}-{key}".encode())
-            batch_size = min(attack.batch_size, self.batch_size)
-            seeded = dataclasses.replace(attack, seed=seed, batch_size=batch_size)
-            outcome = seeded.run(source, self.images[piece], self.labels[piece], on_progress)
-            wins = self._check(attack, piece, outcome.images)
-            return Finding(piece[wins], outcome.images[wins], outcome.without_start)
-
-        return self.journal.findings({key: functools.partial(job, key) for key in pieces})
-
-    def _check(self, attack: Attack, rows: np.ndarray, found: np.ndarray) -> np.ndarray:
-        return is_adversarial(
-            self.judge, attack.norm, attack.radius, self.images[rows], self.labels[rows], found
+        margins = np.zeros(len(rows)) if finding.margins is None else finding.margins
+        passes = (
+            np.full(len(rows), attack.cost(job.source))
+            if finding.passes is None
+            else finding.passes
         )
+        attempts = [
+            Attempt(
+                row, job.stage, row in broken, margin, cost, without_start * (row == rows[0]).item()
+            )
+            for row, margin, cost in zip(
+                rows.tolist(), margins.tolist(), passes.tolist(), strict=True
+            )
+            if finding.is_finished or row in broken
+        ]
+        case.record.add(
+            case.space(attack.norm), examples, attack.radius, job.key(self.seed), attempts
+        )
+        # Machines learn of the deadline from the same findings, and so stop together.
+        self._is_out_of_time |= not finding.is_finished
 
-    def _accept(self, attack: Attack, finding: Finding) -> np.ndarray:
-        """Records a finding's examples, and returns their rows."""
-        is_new = self.survives[attack.norm][finding.rows]
-        self.adversarial[attack.norm][finding.rows[is_new]] = finding.images[is_new]
-        self.survives[attack.norm][finding.rows] = False
-        return finding.rows
 
-
-def _settings(attack: Attack) -> dict[str, object]:
-    hidden = ("norm", "radius", "seed", "batch_size")
-    options = {
-        name: value
-        for name, value in vars(attack).items()
-        if name not in hidden and not callable(value)
-    }
-    return {"attack": type(attack).__name__, **options}
+def _exhaust(walk: Iterator[None]) -> None:
+    for _ in walk:
+        pass

@@ -1,20 +1,26 @@
 """Signs that a figure is too high, in plain words (after Athalye, Carlini and Wagner, 2018)."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from keras import ops
 
 from gbn_core.errors import InputError
-from gbn_keras import backend
-from gbn_keras.attacks import PGD, losses
+from gbn_core.source import in_pieces
+from gbn_keras.attacks.guides import UNTARGETED, bearing
+from gbn_keras.attacks.homing import Homing
 from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.working_copy import are_alike
+from gbn_keras.evaluation.case import Case
+from gbn_keras.evaluation.identity import short_name
 from gbn_keras.evaluation.report import AttackResult
 from gbn_keras.evaluation.suites import ONE_STEP
 from gbn_keras.layers.routing import routing
 
+STABILITY_EXAMPLES, MOST_GRADIENTS = 32, 1024
 PROBED_EXAMPLES = 64
 MASKING = "This is a sign of gradient masking: stronger attacks may lower the figures further."
 
@@ -24,23 +30,48 @@ def _is_notable(count: int, examples: int) -> bool:
     return count >= max(3, math.ceil(0.02 * examples))
 
 
-def model_warnings(victim: Victim, images: np.ndarray, clean: float) -> list[str]:
-    warnings = []
-    if clean <= min(2 / victim.num_classes, 1 / victim.num_classes + 0.1):
+@dataclass(frozen=True)
+class Symptoms:
+    """What a model shows before it is attacked.
+
+    Attributes:
+        detours: The guides that go around something in it.
+        has_flat_gradient: Whether its own gradient fails on a notable share of the images.
+    """
+
+    detours: tuple[str, ...] = ()
+    has_flat_gradient: bool = False
+    is_random: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def instability(victim: Victim, images: np.ndarray) -> str | None:
+    """`"random"`, `"batch"` if an image's output depends on its neighbours, or None."""
+    images = np.resize(images, (STABILITY_EXAMPLES, images.shape[1]))
+    first, *others = (victim.real_outputs(images) for _ in range(3))
+    if not all(are_alike(first, other) for other in others):
+        return "random"
+    among_others = victim.real_outputs(np.concatenate([victim.probes[:1], images]))[1:]
+    return None if are_alike(first, among_others) else "batch"
+
+
+def model_warnings(case: Case, instability: str | None, is_averaged: bool) -> list[str]:
+    warnings, clean, classes = [], case.is_correct.mean(), case.judge.num_classes
+    if clean <= min(2 / classes, 1 / classes + 0.1):
         warnings.append(
             f"Clean accuracy is {clean:.0%}, near chance. The input scale may be wrong: images are "
             "given in [0, 1], so for a model that expects 0 to 255 or standardised pixels, give "
             "gbn.wrap its `scale`, `mean` and `std` (--scale, --mean, --std). Check the "
             "order of the classes too."
         )
-    images = np.resize(images, (PROBED_EXAMPLES, images.shape[1]))
-    first, *others = (victim.real_outputs(images) for _ in range(3))
-    if not all(are_alike(first, other) for other in others):
-        warnings.append(
-            "The model is random: the same image gives different outputs. One pass cannot judge "
-            "it, and attacks that average over its randomness may lower the figures."
+    if instability == "random":
+        remedy = (
+            "An attacker who may try again, or who averages more passes, does better."
+            if is_averaged
+            else "One pass cannot judge it; quick and standard average over its randomness."
         )
-    elif not are_alike(first, victim.real_outputs(np.concatenate([victim.probes[:1], images]))[1:]):
+        warnings.append(f"The model is random: the same image gives different outputs. {remedy}")
+    elif instability == "batch":
         warnings.append(
             "An image's output depends on the others in its batch, as when batch normalization "
             "is called with training=True. The figures hold for these batches only."
@@ -102,38 +133,55 @@ def twin_warnings(judge: Victim, twin: Victim, images: np.ndarray) -> list[str]:
     ]
 
 
-def gradient_warnings(victim: Victim, images: np.ndarray, labels: np.ndarray) -> list[str]:
-    """For correctly classified images."""
-
-    def peak_gradient(points: Tensor, labels: Tensor) -> Tensor:
-        gradient, _ = backend.input_gradient(
-            lambda at: (losses.log_odds(victim.logits(at), labels), ()), points
-        )
-        is_finite = ops.all(ops.isfinite(gradient), axis=1)
-        return ops.where(is_finite, ops.max(ops.abs(gradient), axis=1), np.nan)
-
+def symptoms_of(case: Case, victim: Victim, instability: str | None, may_detour: bool) -> Symptoms:
+    rows = np.flatnonzero(case.is_correct)[:MOST_GRADIENTS]
+    is_random = may_detour and instability == "random"
+    if not victim.is_differentiable or not len(rows):
+        return Symptoms(is_random=is_random)
+    name = "model" if victim is case.judge else short_name(victim)
+    counts = case.record.fact(
+        f"gradients of {name} on {len(rows)}", lambda: _flat_gradients(case, victim, rows)
+    )
+    probed = rows[:PROBED_EXAMPLES]
+    standing = case.record.fact(
+        f"unbounded on {name} on {len(probed)}", lambda: _unbounded_survivors(case, victim, probed)
+    )
     warnings = []
-    peaks = victim.in_batches("peak gradient", peak_gradient, images, labels)
-    counts = {
-        "zero": (peaks == 0).sum(),
-        "below 1e-8": ((peaks > 0) & (peaks < 1e-8)).sum(),
-        "not a number": np.isnan(peaks).sum(),
-    }
     if any(counts.values()):
         seen = ", ".join(f"{kind} on {count}" for kind, count in counts.items() if count)
         warnings.append(
-            f"Gradients vanish: of {len(images)} correctly classified images, the gradient is "
+            f"Gradients vanish: of {len(rows)} correctly classified images, the gradient is "
             f"{seen}. {MASKING}"
         )
-    images, labels = images[:PROBED_EXAMPLES], labels[:PROBED_EXAMPLES]
-    unbounded = PGD("linf", 1.0, steps=50, step_size=0.1, restarts=2, early_stop=True)
-    found = unbounded.run(victim, images, labels, lambda share: None).images
-    if standing := int((victim.decisions(found) == labels).sum()):
+    if standing:
         warnings.append(
-            f"An unbounded attack leaves survivors: {standing} of {len(images)} images stay "
-            f"correct although PGD may change every pixel freely. {MASKING}"
+            f"An unbounded attack leaves survivors: {standing} of {len(probed)} images stay "
+            f"correct although the attack may change every pixel freely. {MASKING}"
         )
-    return warnings
+    is_flat = max(sum(counts.values()) / len(rows), standing / len(probed)) > 0.05
+    return Symptoms(victim.detours() if may_detour else (), is_flat, is_random, tuple(warnings))
+
+
+def _flat_gradients(case: Case, victim: Victim, rows: np.ndarray) -> dict[str, int]:
+    def peak(batch: np.ndarray) -> np.ndarray:
+        aims = np.full(len(batch), UNTARGETED, "int32")
+        found = bearing(victim, "model", case.images[batch], case.labels[batch], aims, 0.0)
+        return np.abs(ops.convert_to_numpy(found.gradient)).max(1)
+
+    peaks = in_pieces(peak, victim.batch_size, rows)
+    return {
+        "zero": int((peaks == 0).sum()),
+        "below 1e-8": int(((peaks > 0) & (peaks < 1e-8)).sum()),
+        "not a number": int((~np.isfinite(peaks)).sum()),
+    }
+
+
+def _unbounded_survivors(case: Case, victim: Victim, rows: np.ndarray) -> int:
+    attack = Homing("linf", 1.0, steps=50, start="noise", stride=0.15, restarts=2)
+    victim = victim.limited_to(victim.batch_size)
+    victim.is_eight_bit = False
+    found = attack.run(victim, case.images[rows], case.labels[rows], lambda share: None).images
+    return int((victim.decisions(found) == case.labels[rows]).sum())
 
 
 def ranking_warnings(
@@ -174,7 +222,7 @@ def ranking_warnings(
     return [f"{message.format(', '.join(found))} {MASKING}" for message, found in findings.items()]
 
 
-def mean_routing(victim: Victim, images: np.ndarray) -> list[list[float]]:
+def mean_routing(victim: Victim, batches: Iterable[np.ndarray]) -> list[list[float]]:
     """Each gate's probabilities, averaged over the images."""
 
     def probabilities(points: Tensor) -> Tensor:
@@ -184,5 +232,7 @@ def mean_routing(victim: Victim, images: np.ndarray) -> list[list[float]]:
         margins = [[(0, 0), (0, victim.num_domains - gate.shape[-1])] for gate in gates]
         return ops.concatenate(list(map(ops.pad, map(ops.softmax, gates), margins)), axis=1)
 
-    means = victim.in_batches("routing", probabilities, images).mean(0)
+    means = np.concatenate([victim.in_batches("routing", probabilities, e) for e in batches]).mean(
+        0
+    )
     return np.nan_to_num(means).reshape(-1, victim.num_domains).astype(float).round(4).tolist()

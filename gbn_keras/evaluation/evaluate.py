@@ -1,30 +1,44 @@
 """The evaluator's entry point."""
 
-import hashlib
+import contextlib
+import dataclasses
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gbn_core.errors import InputError, require_choice, require_count
-from gbn_keras import backend
-from gbn_keras.attacks.iterative import IterativeAttack
-from gbn_keras.attacks.victim import Victim, victim_of
+from gbn_keras.attacks.victim import COMPARED_IMAGES, Victim, victim_of
 from gbn_keras.calling.measuring import measuring
 from gbn_keras.calling.wrapped import as_classifier, images_for
-from gbn_keras.evaluation import diagnosis
-from gbn_keras.evaluation.campaign import Assignment, Campaign, Forgetful, Journal
+from gbn_keras.evaluation import diagnosis, identity
+from gbn_keras.evaluation.campaign import Campaign
+from gbn_keras.evaluation.case import Case
+from gbn_keras.evaluation.images import Images
+from gbn_keras.evaluation.journal import InTurn, Journal
+from gbn_keras.evaluation.planning import VOTES, plan_for
 from gbn_keras.evaluation.progress import progress_bar
+from gbn_keras.evaluation.record import Record
 from gbn_keras.evaluation.report import Report
-from gbn_keras.evaluation.suites import SUITES, Stage, Suite
-from gbn_keras.inputs import as_floats, checked_labels
+from gbn_keras.evaluation.suites import SUITES
+from gbn_keras.evaluation.summary import report_of
+from gbn_keras.inputs import checked_labels
 from gbn_keras.threat import ThreatModel
+
+# Of a budget, the share that is kept for the report.
+CLOSING_SHARE = 0.05
 
 
 def evaluate(
     classifier: Any,
     x: Any,
     y: Any,
-    threat: ThreatModel,
+    threat: ThreatModel | None = None,
     suite: str = "standard",
     *,
     seed: int = 0,
@@ -32,6 +46,11 @@ def evaluate(
     twin: Any = None,
     verbose: bool = False,
     journal: Journal | None = None,
+    record: str | os.PathLike[str] | None = None,
+    curves: bool = False,
+    eight_bit: bool = False,
+    surrogate: Any = None,
+    minutes: float | None = None,
 ) -> Report:
     """Attacks the images in each norm of `threat`. One counts only if it survives every attack.
 
@@ -40,172 +59,125 @@ def evaluate(
             `gbn.BlackBox`, gets the black-box attacks.
         x: Channels-last images, float in [0, 1] or uint8.
         y: Class numbers, or one-hot.
-        threat: The norms and radii.
-        suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"` or `"none"`.
+        threat: The norms and radii. With `curves`, by default `ThreatModel.for_images`.
+        suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"`, `"standard-4"`
+            or `"none"`.
         seed: The same seed and batch size give the same report on one kind of CPU.
         batch_size: The most images that the model gets at once. Lower it if memory runs out.
         twin: The Keras model that `classifier` was exported from. Attacks that `classifier` does
             not allow run on the twin, and `classifier` judges their examples.
         verbose: Whether to show progress and the time left on standard error.
-        journal: Stores finished work, so that an interrupted evaluation can go on.
+        journal: Runs the pieces of work, and may share them among machines.
+        record: A folder that keeps each image's results. A later call does only what it lacks.
+        curves: Whether to search each image's smallest radius too, within or beyond the threat's.
+        eight_bit: Whether only examples of whole levels count, which an image file can hold.
+        surrogate: A model with useful gradients and the same classes. It need not agree.
+        minutes: Attacking stops after so long, and the report says what was left untried.
     """
-    require_choice("suite", suite, SUITES)
-    require_count("seed", seed, minimum=0)
-    require_count("batch_size", batch_size)
-    if not isinstance(threat, ThreatModel):
-        raise InputError(f"`threat` must be a gbn.ThreatModel; got {threat!r}.")
-    classifier, twin = as_classifier(classifier), None if twin is None else as_classifier(twin)
-    images = as_floats(images_for(classifier, x))
-    with measuring(classifier, twin):
-        judge = victim_of(classifier, images.shape[1:], batch_size)
-        judge.confirm_copy(images)
-        inside = judge if twin is None else victim_of(twin, judge.image_shape, batch_size)
-        labels = checked_labels(y, len(images), judge.num_classes)
-        options = (seed, batch_size, journal or Forgetful(), verbose)
-        return _evaluate(judge, inside, images, labels, threat, suite, *options)
+    began, classifier = time.monotonic(), as_classifier(classifier)
+    images = Images.of(images_for(classifier, x))
+    if threat is None and curves:
+        threat = usual_threat(images.shape)
+    twin, surrogate = (None if each is None else as_classifier(each) for each in (twin, surrogate))
+    options = (seed, batch_size, twin, surrogate, curves, eight_bit, minutes, verbose)
+    task = Task(classifier, images, y, threat, suite, *options)  # type: ignore[arg-type]
+    if not isinstance(record, str | os.PathLike | None):
+        raise InputError(f"`record` must be the path of a folder; got {record!r}.")
+    with contextlib.closing(Record(record)) as kept:
+        report = task.carry_out(kept, journal or InTurn(), began)
+        return dataclasses.replace(report, adversarial=dict(report.adversarial))
 
 
-def _evaluate(
-    judge: Victim,
-    inside: Victim,
-    images: np.ndarray,
-    labels: np.ndarray,
-    threat: ThreatModel,
-    suite: str,
-    seed: int,
-    batch_size: int,
-    journal: Journal,
-    verbose: bool,
-) -> Report:
-    """`inside` is the model whose gates and gradients can be reached: the twin, or the judge."""
-    flat = images.reshape(len(images), -1)
-    clean = judge.decisions(flat)
-    is_correct = clean == labels
-
-    chosen = SUITES[suite]
-    plan, warnings = _plan(chosen, threat, judge, inside)
-    if inside is not judge:
-        warnings += diagnosis.twin_warnings(judge, inside, flat)
-    if chosen.stages("linf", 1.0, judge) and {each.stage.norm for each in plan} != set(
-        threat.norms
-    ):
-        raise InputError(
-            f"The {suite} suite has no attack in every norm for a model without gradients "
-            f"({judge.attacked.obstacle}). Use the quick or standard suite, or give its Keras twin."
-        )
-    with progress_bar(verbose and bool(plan)) as on_progress:
-        campaign = Campaign(
-            judge, flat, labels, is_correct, plan, chosen.is_cascade, seed, batch_size,
-            journal, on_progress, _can_overlap(judge, plan, journal),
-        )  # fmt: skip
-        campaign.run()
-
-    warnings += diagnosis.model_warnings(judge, flat, float(is_correct.mean()))
-    if plan and inside.is_differentiable and is_correct.any():
-        warnings += diagnosis.gradient_warnings(inside, flat[is_correct], labels[is_correct])
-    warnings += diagnosis.ranking_warnings(campaign.results, campaign.broken, len(labels))
-    lacking, few = diagnosis.absent_classes(labels, judge.num_classes)
-    attacked = campaign.adversarial
-    routed = {"clean": flat} | {
-        norm: attacked[norm][is_correct & ~alive] for norm, alive in campaign.survives.items()
-    }
-    return Report(
-        suite=suite,
-        suite_version=chosen.version,
-        radii=threat.radii,
-        seed=seed,
-        data_digest=data_digest(images, labels),
-        attacks=campaign.results,
-        warnings=warnings + lacking,
-        notes=_notes(chosen, judge, campaign) + few,
-        labels=labels,
-        is_correct=is_correct,
-        survives=campaign.survives,
-        adversarial={norm: found.reshape(images.shape) for norm, found in attacked.items()},
-        predictions={"clean": clean} | {norm: judge.decisions(attacked[norm]) for norm in attacked},
-        routing={
-            name: diagnosis.mean_routing(inside, points)
-            for name, points in routed.items()
-            if inside.num_domains > 1 and len(points)
-        },
-        convention=judge.real.summary(),
-    )
+def usual_threat(image_shape: tuple[int, ...]) -> ThreatModel:
+    return ThreatModel.for_images((*image_shape, 1, 1)[:3])
 
 
-def _can_overlap(judge: Victim, plan: list[Assignment], journal: Journal) -> bool:
-    """One attack leaves a CPU's cores idle between kernels, and another norm's can fill them.
+@dataclass(frozen=True)
+class Task:
+    """The arguments of `evaluate`, with the models as `as_classifier` gives them."""
 
-    A user's function or another library's attack may not be safe in threads, and several devices
-    must keep in step.
-    """
-    is_ours = all(
-        source.attacked.source.is_thread_safe and isinstance(attack, IterativeAttack)
-        for stage, source in plan
-        for attack in stage.attacks
-    )
-    return (
-        is_ours
-        and judge.real.source.is_thread_safe
-        and journal.slots == 1
-        and backend.has_spare_cores()
-    )
+    classifier: Any
+    images: Images
+    labels: Any
+    threat: ThreatModel
+    suite: str
+    seed: int = 0
+    batch_size: int = 128
+    twin: Any = None
+    surrogate: Any = None
+    curves: bool = False
+    eight_bit: bool = False
+    minutes: float | None = None
+    verbose: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("suite", self.suite, SUITES)
+        require_count("seed", self.seed, minimum=0)
+        require_count("batch_size", self.batch_size)
+        if not isinstance(self.threat, ThreatModel):
+            raise InputError(f"`threat` must be a gbn.ThreatModel; got {self.threat!r}.")
+        is_number = isinstance(self.minutes, Real) and not isinstance(self.minutes, bool)
+        if self.minutes is not None and not (is_number and self.minutes > 0):
+            raise InputError(f"`minutes` must be a positive number; got {self.minutes!r}.")
+
+    def carry_out(
+        self,
+        record: Record,
+        journal: Journal,
+        began: float,
+        on_start: Callable[[Case], None] = lambda case: None,
+    ) -> Report:
+        """The report's examples are read from `record`, which must stay open for that."""
+        with measuring(self.classifier, self.twin, self.surrogate):
+            judge, inside = self.victims()
+            labels = checked_labels(self.labels, len(self.images), judge.num_classes)
+            sample = self.images[:COMPARED_IMAGES]
+            warnings = [] if inside is judge else diagnosis.twin_warnings(judge, inside, sample)
+            instability = diagnosis.instability(judge, sample)
+            identity.claim(record, judge, self.images, labels, instability == "random")
+            is_adaptive = SUITES[self.suite].is_adaptive
+            if is_adaptive and instability == "random":
+                judge.votes = VOTES
+            case = Case(judge, self.images, labels, record)
+            on_start(case)
+            symptoms = diagnosis.Symptoms()
+            if self.suite != "none" or self.curves:
+                symptoms = diagnosis.symptoms_of(
+                    case, inside, instability, is_adaptive or self.curves
+                )
+            plan = plan_for(self.suite, self.threat, judge, inside, symptoms, self.curves)
+            deadline = began + 60 * (self.minutes or math.inf) * (1 - CLOSING_SHARE)
+            with progress_bar(self.verbose and bool(plan.stages)) as on_progress:
+                campaign = Campaign(case, plan, self.seed, journal, on_progress, deadline)
+                campaign.run()
+            warnings += diagnosis.model_warnings(case, instability, is_adaptive)
+            return report_of(
+                campaign, self.suite, self.threat, inside, [*warnings, *symptoms.warnings]
+            )
+
+    def victims(self) -> tuple[Victim, Victim]:
+        """The judge, and the model whose gates and gradients can be reached."""
+
+        def victim(classifier: Any) -> Victim:
+            found = victim_of(classifier, self.images.shape, self.batch_size)
+            found.confirm_copy(self.images[:COMPARED_IMAGES].reshape(-1, *self.images.shape))
+            found.is_eight_bit = bool(self.eight_bit)
+            return found
+
+        judge = victim(self.classifier)
+        inside = judge if self.twin is None else victim(self.twin)
+        if self.surrogate is not None:
+            judge.surrogate = inside.surrogate = helper = victim(self.surrogate)
+            if not helper.is_differentiable:
+                raise InputError(f"The surrogate gives no gradients: {helper.attacked.obstacle}.")
+            if helper.num_classes != judge.num_classes:
+                raise InputError(
+                    f"The surrogate has {helper.num_classes} classes, and the model has "
+                    f"{judge.num_classes}."
+                )
+        return judge, inside
 
 
 def data_digest(images: np.ndarray, labels: np.ndarray) -> str:
     """Of float32 images and int32 labels."""
-    digest = hashlib.sha256(str(images.shape).encode())
-    for array in (images, labels):
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
-
-
-def _plan(
-    suite: Suite, threat: ThreatModel, judge: Victim, inside: Victim
-) -> tuple[list[Assignment], list[str]]:
-    """The stages that can run, and warnings about those that should and cannot."""
-    plan, warnings = [], []
-    is_open = judge.is_differentiable and judge.attacked.has_exact_logits
-    is_open &= inside is judge or not judge.attacked.source.is_copy
-    for norm, radius in threat.radii.items():
-        for stage in suite.stages(norm, radius, inside):
-            if stage.access == "gate-aware" and inside.num_domains < 2:
-                continue
-            if lack := stage.attacks[0].unavailable():
-                warnings.append(f"The attack {stage.name} was skipped: it {lack}.")
-            elif stage.access == "black-box" or (stage.access == "white-box" and is_open):
-                plan.append(Assignment(stage, judge))
-            elif inside.is_differentiable:
-                plan.append(Assignment(stage, inside))
-            elif open_to_all := [each for each in stage.attacks if each.access == "black-box"]:
-                plan.append(Assignment(Stage(stage.name, tuple(open_to_all)), judge))
-    if plan and not inside.is_differentiable:
-        warnings.append(
-            "Only black-box attacks ran, because the model gives no gradients: "
-            f"{inside.attacked.obstacle}. They are weak, so the figures are too high. Give the "
-            "model in another form, such as Keras or PyTorch, to add the other attacks."
-        )
-    if inside is judge and judge.real.source.hides_gates:
-        warnings.append(
-            "The model has gates, and in an export they are out of reach, so no gate-aware attack "
-            "ran and the figures are too high. Add --twin (`twin=`) with its Keras model."
-        )
-    return plan, warnings
-
-
-def _notes(suite: Suite, judge: Victim, campaign: Campaign) -> list[str]:
-    notes = [suite.caveat] if suite.caveat else []
-    if (reading := judge.real.reading).returns == "probabilities":
-        is_exact = judge.attacked.has_exact_logits
-        used = "its logits" if is_exact else "its logarithm, which can underflow"
-        ending = "softmax" if reading.sums_to_one else "sigmoid"
-        notes.append(f"The model ends in a {ending}; the attacks used {used}.")
-    total = len(campaign.labels)
-    for row in campaign.results:
-        if row.examples < total:
-            notes.append(
-                f"{row.name} in {row.norm} is slow and attacked only the first {row.examples} of "
-                f"{total} images."
-            )
-        if count := campaign.without_start.get((row.norm, row.name)):
-            notes.append(f"{row.name} in {row.norm} found no starting point for {count} images.")
-    return notes
+    return Images.of(images).digest(labels)

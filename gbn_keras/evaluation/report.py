@@ -28,6 +28,8 @@ class AttackResult:
         examples: How many images `accuracy` is about.
         added: Images that it broke and that no earlier attack in its norm had.
         settings: Of each attack that the row stands for.
+        attacked: How many images it met.
+        passes: What it spent, in forward passes. A gradient counts as three.
     """
 
     norm: str
@@ -37,6 +39,8 @@ class AttackResult:
     examples: int
     added: int
     settings: list[dict[str, Any]]
+    attacked: int = 0
+    passes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,11 @@ class Report:
         notes: What else a reader should know.
         convention: How the model was called, as the arguments of `gbn.wrap`; "guessed" lists those
             that were found out.
+        smallest_radius: For each norm and image, the size of the smallest example found: 0 if the
+            image is wrong when clean, and inf if there is none.
+        eight_bit: Whether only examples of whole levels counted.
+        untried: The norm, name and number of images of each attack that time ran out for.
+        unattacked: Images that count as standing in a norm in which time ran out before any attack.
     """
 
     suite: str
@@ -71,6 +80,10 @@ class Report:
     predictions: dict[str, np.ndarray] = field(repr=False)
     routing: dict[str, list[list[float]]] = field(repr=False)
     convention: dict[str, Any] = field(default_factory=dict)
+    smallest_radius: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    eight_bit: bool = False
+    untried: list[dict[str, Any]] = field(default_factory=list)
+    unattacked: int = 0
 
     @property
     def examples(self) -> int:
@@ -122,6 +135,9 @@ class Report:
             "warnings": self.warnings,
             "notes": self.notes,
             "convention": self.convention,
+            "eight_bit": self.eight_bit,
+            "untried": self.untried,
+            "unattacked": self.unattacked,
             "norms": {
                 norm: {
                     "radius": radius,

@@ -1,10 +1,13 @@
 """Which attacks each suite runs, in which order."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from gbn_keras import attacks
 from gbn_keras.attacks import Attack
+from gbn_keras.attacks.homing import Homing
 from gbn_keras.attacks.victim import Victim
 
 ONE_STEP = "one-step"
@@ -17,12 +20,22 @@ class Stage:
     Attributes:
         most_examples: A slow stage attacks only this many, the first ones.
         follows: It runs only if the stage of this name broke something in its norm.
+        patience: It takes the images nearest to falling first, and ends once this share of those
+            standing have resisted it in a row. By default it meets them all.
+        is_within_radius: False for a search that also goes on with broken images.
     """
 
     name: str
     attacks: tuple[Attack, ...]
     most_examples: int | None = None
     follows: str | None = None
+    patience: float | None = None
+    is_within_radius: bool = True
+
+    @property
+    def share(self) -> float:
+        """Of the images standing, about how many it meets."""
+        return 0.0 if self.follows else min(1.5 * (self.patience or 1), 1.0)
 
     @property
     def norm(self) -> str:
@@ -41,12 +54,15 @@ class Suite:
         version: Rises whenever the attacks change. Figures compare only within one version.
         is_cascade: Whether a stage skips the examples that an earlier one broke in its norm.
         caveat: What a reader of its figures must know.
+        is_adaptive: Whether it ranks the images, answers hidden gradients and randomness, and
+            makes its examples smaller.
     """
 
     version: int
     stages: Callable[[str, float, Victim], list[Stage]]
     is_cascade: bool = True
     caveat: str | None = None
+    is_adaptive: bool = False
 
 
 def _stage(name: str, *members: Attack, most_examples: int | None = None) -> Stage:
@@ -84,18 +100,143 @@ def _pgd(norm: str, radius: float, victim: Victim) -> list[Stage]:
     return [_papers_pgd(norm, radius, victim, restarts=1)]
 
 
-def _quick(norm: str, radius: float, victim: Victim) -> list[Stage]:
+# In radii: the ball from which a run shrinks.
+_WIDE = {"l1": 6.0, "l2": 2.5, "linf": 1.5}
+_LIKELY, _UNLIKELY = (0, 1, 2), (3, 4, 5, 6, 7, 8)
+
+
+def _homing(norm: str, radius: float) -> Callable[..., Stage]:
+    def stage(name: str, patience: float | None = None, **options: Any) -> Stage:
+        return Stage(
+            name, (Homing(norm, radius, **{"ranks": _LIKELY, **options}),), patience=patience
+        )
+
+    return stage
+
+
+def _quiet(norm: str) -> dict[str, Any]:
+    """Through softened gates. In linf, a start away from the image would alert them."""
+    start = {"softness": 0.2} if norm == "linf" else {"softness": 0.5, "start": "donor"}
+    return {"guide": "soft-gates", **start}
+
+
+def _first_stages(norm: str, radius: float) -> list[Stage]:
+    stage, wide = _homing(norm, radius), _WIDE[norm]
+    half, smoothed = (1 + wide) / 2, functools.partial(stage, guide="smoothed")
     return [
-        _stage("apgd-ce", attacks.APGD(norm, radius, steps=50)),
-        _one_step(norm, radius),
-        _stage("apgd-t", attacks.TargetedAPGD(norm, radius, steps=30, targets=2)),
-        _stage("steering", attacks.Steering(norm, radius, steps=30)),
-        _stage("soft-gates", attacks.SoftGates(norm, radius, steps=30)),
-        _stage("square", attacks.Square(norm, radius, queries=500)),
+        stage("homing", ranks=(), widening=half, is_sparse=True),
+        stage(ONE_STEP, ranks=(), steps=1),
+        stage("homing-t", 0.3, widening=half if norm == "l1" else wide, is_sparse=True),
+        smoothed("smoothed", ranks=(0, 1), widening=wide),
+        stage("soft-gates", ranks=(0, 1), **_quiet(norm)),
+        stage("other-class", 0.2, start="donor"),
+        smoothed("smoothed-wide", 0.2, widening=2 * wide, softness=0.4, steps=50),
+        smoothed("smoothed-noise", 0.15, start="noise", widening=wide, steps=40),
+        stage(
+            "soft-gates-more",
+            0.15,
+            ranks=(0, 1, 2, 3),
+            restarts=1 + (norm != "linf"),
+            **_quiet(norm) | {"widening": 1.2},
+        ),
     ]
 
 
+def _square(norm: str, radius: float, victim: Victim, alone: int, as_check: int) -> Stage:
+    """Its queries, where it is all there is, and where it only checks the gradients."""
+    if not victim.is_differentiable:
+        return _stage("square", attacks.Square(norm, radius, queries=alone))
+    return Stage("square", (attacks.Square(norm, radius, queries=as_check),), patience=0.03)
+
+
+def _quick(norm: str, radius: float, victim: Victim) -> list[Stage]:
+    return [*_first_stages(norm, radius), _square(norm, radius, victim, 500, 100)]
+
+
 def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
+    stage, wide = _homing(norm, radius), _WIDE[norm]
+    smoothed, soft = (functools.partial(stage, guide=guide) for guide in ("smoothed", "soft-gates"))
+
+    def nearest(name: str, patience: float, *members: Attack, follows: str | None = None) -> Stage:
+        return Stage(name, members, follows=follows, patience=patience)
+
+    evasion = functools.partial(attacks.GateEvasion, norm, radius, targets=3)
+    longer = nearest("square-long", 0.1, attacks.Square(norm, radius), follows="square")
+    return [
+        *_first_stages(norm, radius),
+        smoothed("smoothed-other-class", 0.4, start="donor"),
+        stage("noise", 0.2, start="noise", widening=wide),
+        soft("soft-gates-wide", 0.3, widening=wide, softness=0.5),
+        smoothed("smoothed-unlikely", 0.15, ranks=_UNLIKELY, widening=1.5 * wide, softness=0.3),
+        stage("homing-unlikely", 0.15, ranks=_UNLIKELY, widening=wide),
+        stage("soft-gates-unlikely", 0.15, ranks=_UNLIKELY[1:], **_quiet(norm)),
+        stage("other-class-unlikely", 0.1, ranks=_UNLIKELY, start="donor"),
+        smoothed(
+            "smoothed-restarts",
+            0.15,
+            start="noise",
+            widening=wide,
+            softness=0.15,
+            steps=50,
+            restarts=2,
+            is_sparse=True,
+        ),
+        smoothed("other-class-restarts", 0.1, start="donor", softness=0.1, steps=50, restarts=3),
+        soft(
+            "soft-gates-restarts",
+            0.1,
+            ranks=(0, 1),
+            start="noise",
+            softness=0.2,
+            steps=40,
+            restarts=3,
+        ),
+        soft(
+            "soft-gates-slow",
+            0.1,
+            ranks=(0, 1),
+            softness=0.1,
+            steps=100,
+            stride=0.4,
+            is_sparse=True,
+        ),
+        nearest("apgd-ce", 0.15, attacks.APGD(norm, radius, restarts=3 if norm == "l1" else 1)),
+        nearest("apgd-t", 0.05, attacks.TargetedAPGD(norm, radius, targets=3)),
+        nearest("steering", 0.05, attacks.Steering(norm, radius, steps=30)),
+        nearest("gate-evasion", 0.1, evasion(), *[evasion(gate_weight=0.25)] * (norm == "linf")),
+        nearest("fab-t", 0.03, attacks.FAB(norm, radius, steps=40, targets=3)),
+        _square(norm, radius, victim, 5000, 600),
+        *[longer] * victim.is_differentiable,
+    ]
+
+
+def detour_stages(norm: str, radius: float, guide: str, is_thorough: bool) -> list[Stage]:
+    """The attacks through a guide that goes around what hides a model's gradient."""
+    stage, wide = _homing(norm, radius), _WIDE[norm]
+    stages = [
+        stage(guide, ranks=(), guide=guide, steps=50, is_sparse=True),
+        stage(f"{guide}-t", guide=guide, widening=wide),
+        stage(f"{guide}-slow", ranks=(0, 1), guide=guide, steps=100, stride=0.15, is_sparse=True),
+    ]
+    more = [
+        stage(f"{guide}-other-class", 0.4, guide=guide, start="donor"),
+        stage(f"{guide}-unlikely", 0.3, ranks=_UNLIKELY, guide=guide, widening=wide),
+        stage(
+            f"{guide}-restarts",
+            0.3,
+            ranks=(),
+            guide=guide,
+            start="noise",
+            steps=100,
+            stride=0.3,
+            restarts=4,
+            is_sparse=True,
+        ),
+    ]
+    return stages + more * is_thorough
+
+
+def _standard_4(norm: str, radius: float, victim: Victim) -> list[Stage]:
     first, *rest = autoattack(norm, radius)
     rest += [
         _stage("soft-gates", attacks.SoftGates(norm, radius)),
@@ -164,8 +305,11 @@ _PUBLISH = "Publish the figures of the standard suite."
 SUITES: dict[str, Suite] = {
     "none": Suite(1, lambda norm, radius, victim: []),
     "pgd": Suite(1, _pgd, caveat=f"PGD alone overstates robustness, most with gates. {_PUBLISH}"),
-    "quick": Suite(1, _quick, caveat=f"The quick suite overstates robustness. {_PUBLISH}"),
-    "standard": Suite(4, _standard),
+    "quick": Suite(
+        2, _quick, caveat=f"The quick suite overstates robustness. {_PUBLISH}", is_adaptive=True
+    ),
+    "standard": Suite(5, _standard, is_adaptive=True),
+    "standard-4": Suite(4, _standard_4),
     "paper": Suite(
         1,
         _paper,

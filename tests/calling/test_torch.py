@@ -81,9 +81,15 @@ def test_a_module_and_its_file_give_pytorchs_logits_and_gradients(form, tmp_path
     assert (np.sign(moves) == point.grad.sign().permute(0, 2, 3, 1).numpy()).mean() > 0.99
 
 
-def test_a_module_that_cuts_its_gradient_gets_black_box_attacks():
+def test_a_module_that_cuts_its_gradient_is_attacked_through_the_cut():
     module = nn.Sequential(nn.Flatten(), dense())
     module.register_forward_hook(lambda module, inputs, outputs: outputs.detach())
+    assert (survivors(module) == exact_survivors()).all()
+
+
+def test_a_module_that_leaves_pytorch_gets_black_box_attacks():
+    module = nn.Sequential(nn.Flatten(), dense())
+    module.register_forward_pre_hook(lambda module, inputs: torch.tensor(inputs[0].numpy()))
     report = gbn.evaluate(module, IMAGES, LABELS, THREAT, "quick")
     assert "Only black-box" in report.warnings[0] and report.clean == 1 > report.union
 

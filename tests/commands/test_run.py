@@ -14,6 +14,7 @@ from PIL import Image
 import gbn_keras as gbn
 from export.loading import load_model
 from gbn_core.errors import InputError
+from gbn_keras.evaluation.campaign import Campaign
 from tests.commands.tools import (
     finish,
     history,
@@ -27,7 +28,6 @@ from tests.commands.tools import (
 from tests.helpers import lengths
 from training import evaluate, predict, run
 from training.data import load_data
-from training.reporting.journal import FolderJournal
 
 NAMES = ["<b>=1+1", "bright & right"]
 
@@ -172,15 +172,15 @@ def test_exports_get_the_attacks_that_they_allow(tiny, tmp_path, model, has_twin
 
 
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(tiny, tmp_path, monkeypatch, capsys):
-    stored, store = [], FolderJournal._store
+    stored, store = [], Campaign._store
 
-    def counting(self, name, finding):
-        store(self, name, finding)
-        stored.append(name)
+    def counting(self, job, rows, finding):
+        store(self, job, rows, finding)
+        stored.append((job.attack.norm, job.number))
         if len(stored) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(FolderJournal, "_store", counting)
+    monkeypatch.setattr(Campaign, "_store", counting)
     command = [str(tiny), "--suite", "pgd", "--l2", "0.7", "--linf", "0.15", "--out"]
     assert evaluate.main([*command, str(tmp_path / "a")]) == 130
     assert "differs in seed" in refused(

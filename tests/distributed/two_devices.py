@@ -17,7 +17,7 @@ import gbn_keras as gbn  # noqa: E402
 from tests.commands.tools import report, write_project  # noqa: E402
 from tests.helpers import FixedBatch, batch, compiled, dense_net, flat_weights, gated_net, lengths  # noqa: E402
 from training import evaluate, run  # noqa: E402
-from training.reporting import journal  # noqa: E402
+from training.reporting import sharing  # noqa: E402
 
 STRATEGY = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 LINF = gbn.ThreatModel(linf=0.1)
@@ -89,7 +89,7 @@ def replicas_draw_different_noise():
 
 
 def the_commands_use_both(folder):
-    devices, side_by_side = set(), journal._side_by_side
+    devices, side_by_side = set(), sharing._side_by_side
 
     def watched(jobs, names):
         def noting(job):
@@ -97,7 +97,7 @@ def the_commands_use_both(folder):
 
         return side_by_side([noting(job) for job in jobs], names)
 
-    journal._side_by_side = watched
+    sharing._side_by_side = watched
     assert run.main([write_project(folder), "--linf", "0.25", "--out", str(folder / "run")]) == 0
     assert "2 replicas" in report(folder / "run")["settings"]["device"]
     assert len(devices) == 2 and 0 < report(folder / "run")["union"] < 1

@@ -88,4 +88,4 @@ def _split(tree: FileTree, names: np.ndarray, labels: np.ndarray, shape: ImageSh
     def read(positions: np.ndarray) -> np.ndarray:
         return np.stack([pixels(position) for position in positions])
 
-    return Split(read, np.arange(len(names)), labels, shape)
+    return Split(read, np.arange(len(names)), labels, shape, names)

@@ -16,13 +16,18 @@ _DIGEST_BATCH = 256
 class Split:
     """Labelled images in a fixed order. Pixels are fetched only when asked for.
 
-    `read` maps some of `positions` to their images, as uint8 or as floats in [0, 1].
+    `read` maps some of `positions` to their images, as uint8 or as floats in [0, 1]. `names`
+    holds the file at each position, if they come from files.
     """
 
     read: Callable[[np.ndarray], np.ndarray]
     positions: np.ndarray
     labels: np.ndarray
     image_shape: ImageShape
+    names: np.ndarray | None = None
+
+    def file_names(self) -> list[str]:
+        return [""] * len(self) if self.names is None else self.names[self.positions].tolist()
 
     def __len__(self) -> int:
         return len(self.labels)

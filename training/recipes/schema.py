@@ -9,7 +9,7 @@ from export.arguments import convention_of
 
 FORMAT = 1
 NORMS = ("l1", "l2", "linf")
-SUITES = ("none", "pgd", "quick", "standard", "paper")
+SUITES = ("none", "pgd", "quick", "standard", "standard-4", "paper")
 ARCHITECTURES = ("lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet")
 BACKBONES = ("resnet18", "resnet50")
 NAMED_WEIGHTS = ("imagenet", "none", "auto")
@@ -119,7 +119,7 @@ class Recipe(BaseModel):
     minutes: Annotated[float, Field(gt=0)] | None = None
     to_fit: list[Fitted] | None = None
 
-    suite: Literal["none", "pgd", "quick", "standard", "paper"] = "quick"
+    suite: Literal["none", "pgd", "quick", "standard", "standard-4", "paper"] = "quick"
     examples: Count = 200
 
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None

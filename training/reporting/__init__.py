@@ -1,1 +1,1 @@
-"""Evaluations on disk: their journal, their reports, and comparisons between them."""
+"""Evaluations on disk: their settings, their reports, and comparisons between them."""

@@ -1,10 +1,12 @@
 """Runs an evaluation into a folder."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import shlex
 import shutil
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,99 +17,130 @@ import numpy as np
 import tensorflow as tf
 
 import gbn_keras as gbn
-from export.arguments import as_flags
-from gbn_core.convention import Convention
+from gbn_core.errors import InputError
+from gbn_keras.evaluation.diagnosis import absent_classes
+from gbn_keras.evaluation.evaluate import Task
+from gbn_keras.evaluation.images import Images
+from gbn_keras.evaluation.record import Record
+from gbn_keras.evaluation.summary import RecordedExamples
 from training.cluster import Cluster
+from training.data import Split
 from training.formats import replacing, write_text
-from training.reporting.journal import FolderJournal
+from training.reporting import earlier
+from training.reporting.curves import curves_png
+from training.reporting.image_table import image_table
 from training.reporting.page import render_page
+from training.reporting.sharing import ClusterJournal
+
+
+def images_of(split: Split) -> Images:
+    return Images(split.images, len(split), split.image_shape)
 
 
 @dataclass(frozen=True)
 class Assessment:
+    """`flags` are the words of the command that would repeat it, beyond those of the task."""
+
     folder: Path
     cluster: Cluster
-    threat: gbn.ThreatModel
-    suite: str
-    seed: int
     data: str
     class_names: Sequence[str]
+    files: Sequence[str]
     model_path: Path
-    twin_path: Path | None = None
-    batch_size: int = 128
+    flags: Sequence[str] = ()
     saves_examples: bool = False
-    imports: Sequence[str] = ()
     gate_accuracies: Sequence[float] = ()
-    convention: Convention = Convention()  # noqa: RUF009  (it is frozen)
 
-    def run(
-        self,
-        classifier: Any,
-        images: np.ndarray,
-        labels: np.ndarray,
-        warnings: list[str],
-        twin: Any = None,
-    ) -> None:
-        """`warnings` are added to the evaluator's own."""
-        journal = self.folder / "evaluation"
-        report = gbn.evaluate(
-            classifier,
-            images,
-            labels,
-            self.threat,
-            self.suite,
-            seed=self.seed,
-            batch_size=self.batch_size,
-            twin=twin,
-            verbose=self.cluster.is_chief,
-            journal=FolderJournal(journal, self.cluster),
+    def run(self, task: Task, warnings: Sequence[str] = (), began: float | None = None) -> None:
+        """`warnings` are added to the evaluator's own. A budget counts from `began`."""
+        with contextlib.closing(self._record()) as record:
+            report = dataclasses.replace(task, verbose=self.cluster.is_chief).carry_out(
+                record,
+                ClusterJournal(self.cluster),
+                time.monotonic() if began is None else began,
+                # Only the chief could read them, and the machines' records must stay equal.
+                lambda case: (
+                    earlier.adopt_examples(self.folder, case) if self.cluster.size == 1 else None
+                ),
+            )
+            if self.cluster.is_chief:
+                self._write(task, report, warnings)
+
+    def _record(self) -> Record:
+        """The chief's. The other machines work on copies."""
+        if self.cluster.size == 1:
+            return Record(self.folder)
+        try:
+            own = Record(self.folder) if self.cluster.is_chief else None
+        except InputError:
+            self.cluster.from_chief(b"")
+            raise
+        if not (content := self.cluster.from_chief(own.as_bytes() if own else b"")):
+            raise InputError("The chief cannot open its record; see its message.")
+        return own or Record.from_bytes(content)
+
+    def _write(self, task: Task, report: gbn.Report, warnings: Sequence[str]) -> None:
+        examples: Any = report.adversarial
+        assert isinstance(examples, RecordedExamples)
+        lacking, few = absent_classes(
+            report.labels, examples.case.judge.num_classes, is_strict=True
         )
-        if not self.cluster.is_chief:
-            return
-        report = dataclasses.replace(report, warnings=[*warnings, *report.warnings])
-        if self.saves_examples:
-            self._save_examples(report, images)
-        weights = sum(math.prod(each.shape) for each in classifier.weights)
+        report = dataclasses.replace(
+            report,
+            warnings=list(dict.fromkeys([*warnings, *report.warnings, *lacking])),
+            notes=[note for note in report.notes if few or not note.startswith("The images cover")],
+        )
+        weights = sum(math.prod(each.shape) for each in task.classifier.weights)
         summary = report.to_dict() | {
             "class_names": list(self.class_names),
             "weights": weights or None,
-            "settings": self._settings(images),
+            "settings": self._settings(task),
         }
         if self.gate_accuracies:
             summary["gate_accuracies"] = list(self.gate_accuracies)
-        write_text(self.folder / "report.html", render_page(summary, report, images))
+        # What an earlier call wrote must still match the report.
+        if self.saves_examples or (self.folder / "adversarial.npz").exists():
+            self._save_examples(task, report)
+        plot = curves_png(report) if task.curves else None
+        if plot:
+            with replacing(self.folder / "curves.png") as stream:
+                stream.write(plot)
+        else:
+            (self.folder / "curves.png").unlink(missing_ok=True)
+        table = image_table(report, examples.case, self.files, self.class_names)
+        write_text(self.folder / "images.csv", table)
+        write_text(
+            self.folder / "report.html", render_page(summary, report, examples, self.files, plot)
+        )
         # Last, because it marks the folder as finished.
         write_text(self.folder / "report.json", json.dumps(summary, indent=2))
-        shutil.rmtree(journal, ignore_errors=True)
+        shutil.rmtree(self.folder / earlier.JOURNAL, ignore_errors=True)
         print(report, flush=True)
 
-    def _save_examples(self, report: gbn.Report, images: np.ndarray) -> None:
+    def _save_examples(self, task: Task, report: gbn.Report) -> None:
+        images = task.images[:].reshape(-1, *task.images.shape)
         arrays: dict[str, Any] = {"images": images, "labels": report.labels, **report.adversarial}
         arrays |= {f"{norm}_broken": ~alive for norm, alive in report.survives.items()}
         with replacing(self.folder / "adversarial.npz") as stream:
             np.savez_compressed(stream, **arrays)
 
-    def _settings(self, images: np.ndarray) -> dict[str, str]:
-        flags = {
+    def _settings(self, task: Task) -> dict[str, str]:
+        values = {
             "data": self.data,
-            "image-size": "x".join(map(str, images.shape[1:3])),
-            **self.threat.radii,
-            "suite": self.suite,
-            "examples": len(images),
-            "seed": self.seed,
-            "batch-size": self.batch_size,
-            "twin": self.twin_path,
+            "image-size": "x".join(map(str, task.images.shape[:2])),
+            **task.threat.radii,
+            "suite": task.suite,
+            "examples": len(task.images),
+            "seed": task.seed,
+            "batch-size": task.batch_size,
         }
-        pairs = [*flags.items(), *(("import", name) for name in self.imports), ("out", "DIR")]
-        words = [
-            word for flag, value in pairs if value is not None for word in (f"--{flag}", str(value))
-        ]
+        words = [word for flag, value in values.items() for word in (f"--{flag}", str(value))]
+        words += ["--curves"] * task.curves + ["--8-bit"] * task.eight_bit
+        command = ["gbn-evaluate", str(self.model_path), *words, *self.flags, "--out", "DIR"]
         return {
             "model": str(self.model_path),
             "data": self.data,
-            "command": shlex.join(
-                ["gbn-evaluate", str(self.model_path), *as_flags(self.convention), *words]
-            ),
+            "command": shlex.join(command),
             "device": self.cluster.describe(),
             "gbn-keras": gbn.__version__,
             "keras": keras.__version__,

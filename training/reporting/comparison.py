@@ -3,15 +3,17 @@
 import csv
 import json
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from scipy import stats
 
 from gbn_core.errors import InputError
 from training.formats import require_known_format
 from training.recipes import Recipe, read_recipe, sweep_runs
+from training.reporting.pairing import Pairing, paired, survivals
 
 REPORT_FORMAT = 1
 _NOT_PART_OF_A_METHOD = {"seed", "checkpoint_minutes", "validate_every", "to_fit"}
@@ -28,6 +30,7 @@ class Run:
     seed: int | None
     recipe: dict[str, Any] | None  # None for a folder that holds only an evaluation
     seconds: float | None
+    survives: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Row:
     weights: int | None
     seconds: float | None
     has_warnings: bool
+    shares: np.ndarray | None = None  # of its runs, that each image survives
+    pairing: Pairing | None = None
 
 
 def run_folders(folder: Path) -> list[Path]:
@@ -76,6 +81,7 @@ def read_run(folder: Path) -> Run:
         shares = {"clean": report["clean"], **shares, "union": report["union"]}
         terms = {key: report[key] for key in ("data_digest", "suite", "suite_version")}
         terms["radii"] = {norm: result["radius"] for norm, result in norms.items()}
+        terms["eight_bit"] = report.get("eight_bit", False)
         epochs = (
             csv.DictReader(history.read_text("utf-8-sig").splitlines())
             if history.is_file()
@@ -91,6 +97,7 @@ def read_run(folder: Path) -> Run:
             recipe.seed if recipe else None,
             _settings(recipe) if recipe else None,
             sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
+            survivals(folder, report["examples"]),
         )
     except InputError:
         raise
@@ -129,7 +136,13 @@ def ranked_rows(runs: list[Run]) -> list[Row]:
         groups.setdefault(key, []).append(run)
     leaders = [group[0] for group in groups.values()]
     rows = [_row(_name(group[0], leaders), group) for group in groups.values()]
-    return sorted(rows, key=lambda row: -row.figures.get("union", row.figures["clean"]).mean)
+    best, *rest = sorted(rows, key=lambda row: -row.figures.get("union", row.figures["clean"]).mean)
+    return [best] + [
+        row
+        if best.shares is None or row.shares is None
+        else replace(row, pairing=paired(best.shares, row.shares))
+        for row in rest
+    ]
 
 
 def _name(run: Run, leaders: list[Run]) -> str:
@@ -157,6 +170,7 @@ def _row(name: str, runs: list[Run]) -> Row:
         figures[column] = Figure(mean, deviation, bounds.low, bounds.high)
     times = [run.seconds for run in runs if run.seconds is not None]
     seconds = statistics.fmean(times) if times else None
-    return Row(
-        name, len(runs), figures, runs[0].weights, seconds, any(run.warnings for run in runs)
-    )
+    known = [run.survives for run in runs if run.survives is not None]
+    by_image = np.mean(known, axis=0) if len(known) == len(runs) else None
+    has_warnings = any(run.warnings for run in runs)
+    return Row(name, len(runs), figures, runs[0].weights, seconds, has_warnings, by_image)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
@@ -10,9 +11,9 @@ from PIL import Image
 
 from gbn_core.caller import describe_guesses
 from gbn_keras import Report
-from gbn_keras.attacks.check import distances
+from gbn_keras.evaluation.summary import RecordedExamples
 
-PICTURES_PER_NORM = 6
+PICTURES_PER_NORM = 9
 LONGEST_SIDE = 224
 
 
@@ -28,34 +29,52 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def render_page(summary: dict[str, Any], report: Report, images: np.ndarray) -> str:
+def render_page(
+    summary: dict[str, Any],
+    report: Report,
+    examples: RecordedExamples,
+    files: Sequence[str],
+    curves: bytes | None,
+) -> str:
     names = summary["class_names"]
     return template("report.html").render(
         report=summary,
         guesses=describe_guesses(report.convention),
         attacked=list(report.survives),
-        pictures={norm: _broken_examples(report, images, norm) for norm in report.survives},
+        pictures={
+            norm: _broken_examples(report, examples, files, norm) for norm in report.survives
+        },
+        curves=curves and _png_uri(curves),
         class_name=lambda label: names[label] if 0 <= label < len(names) else f"class {label}",
     )
 
 
-def _broken_examples(report: Report, images: np.ndarray, norm: str) -> list[dict[str, Any]]:
-    examples = []
-    for row in np.flatnonzero(report.is_correct & ~report.survives[norm])[:PICTURES_PER_NORM]:
-        clean, attacked = images[row], report.adversarial[norm][row]
+def _broken_examples(
+    report: Report, examples: RecordedExamples, files: Sequence[str], norm: str
+) -> list[dict[str, Any]]:
+    """The weakest first."""
+    rows, smallest = (
+        np.flatnonzero(report.is_correct & ~report.survives[norm]),
+        report.smallest_radius[norm],
+    )
+    shown, images = [], examples.case.images
+    for row in rows[np.argsort(smallest[rows], kind="stable")][:PICTURES_PER_NORM]:
+        [attacked] = examples.rows(norm, np.array([row]))
+        clean = images[row : row + 1].reshape(images.shape)
         change = attacked - clean
-        examples.append(
+        shown.append(
             {
                 "index": row,
+                "file": files[row],
                 "label": report.labels[row],
                 "prediction": report.predictions[norm][row],
-                "distance": distances(norm, attacked[None], clean[None])[0],
+                "distance": smallest[row],
                 "clean": _data_uri(clean),
                 "change": _data_uri(0.5 + change / (2 * max(np.abs(change).max(), 1e-12))),
                 "attacked": _data_uri(attacked),
             }
         )
-    return examples
+    return shown
 
 
 def _data_uri(image: np.ndarray) -> str:
@@ -64,4 +83,8 @@ def _data_uri(image: np.ndarray) -> str:
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     stream = io.BytesIO()
     picture.save(stream, "png")
-    return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"
+    return _png_uri(stream.getvalue())
+
+
+def _png_uri(content: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"

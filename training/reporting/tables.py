@@ -7,6 +7,7 @@ import re
 from matplotlib.figure import Figure as Canvas
 from tabulate import tabulate
 
+from training.formats import as_cell
 from training.reporting.colours import COLOURS
 from training.reporting.comparison import Figure, Row, Run
 
@@ -24,10 +25,32 @@ def _cell(figure: Figure) -> str:
     return f"{100 * figure.mean:.1f}{spread} [{100 * figure.low:.1f}, {100 * figure.high:.1f}]"
 
 
+def _name(row: Row, markdown: bool) -> str:
+    return re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", row.name) if markdown else row.name
+
+
+def _verdicts(rows: list[Row], markdown: bool) -> str:
+    lines = []
+    for row in rows:
+        if row.pairing:
+            worse, better, chance = row.pairing
+            verdict = "really differs" if chance < 0.05 else "cannot be told apart"
+            counts = f"worse on {worse} images, better on {better}; p = {chance:.2g}"
+            lines.append(f"- {_name(row, markdown)}: {verdict} ({counts})")
+    if not lines:
+        return ""
+    scope = "This is about these trained models, not about other seeds."
+    return (
+        f"\nImage by image against {_name(rows[0], markdown)}. {scope}\n\n"
+        + "\n".join(lines)
+        + "\n"
+    )
+
+
 def as_text(rows: list[Row], title: str, markdown: bool = False) -> str:
     cells = [
         [
-            re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", row.name) if markdown else row.name,
+            _name(row, markdown),
             row.runs,
             *map(_cell, row.figures.values()),
             "" if row.weights is None else f"{row.weights:,}",
@@ -39,7 +62,7 @@ def as_text(rows: list[Row], title: str, markdown: bool = False) -> str:
     headers = ["Method", "Runs", *rows[0].figures, "Weights", "Training", "Warnings"]
     table = tabulate(cells, headers, "github" if markdown else "simple", disable_numparse=True)
     legend = "Brackets: 95% interval for the choice of images. ±: standard deviation over seeds."
-    return f"{title}\n\n{table}\n\n{legend}\n"
+    return f"{title}\n\n{table}\n\n{legend}\n{_verdicts(rows, markdown)}"
 
 
 def as_csv(rows: list[Row]) -> str:
@@ -49,16 +72,16 @@ def as_csv(rows: list[Row]) -> str:
     columns = [
         f"{name}{part}" for name in rows[0].figures for part in ("", "_std", "_low", "_high")
     ]
-    writer.writerow(["method", "runs", *columns, "weights", "training_seconds", "has_warnings"])
+    columns += ["weights", "training_seconds", "has_warnings", "p_value_against_best"]
+    writer.writerow(["method", "runs", *columns])
     for row in rows:
-        # A spreadsheet would run a name that starts like a formula.
-        name = f"'{row.name}" if row.name.lstrip().startswith(("=", "+", "-", "@")) else row.name
         numbers = [
             value if value is None else round(value, 6)
             for figure in row.figures.values()
             for value in (figure.mean, figure.deviation, figure.low, figure.high)
         ]
-        writer.writerow([name, row.runs, *numbers, row.weights, row.seconds, row.has_warnings])
+        rest = [row.weights, row.seconds, row.has_warnings, row.pairing and row.pairing.p_value]
+        writer.writerow([as_cell(row.name), row.runs, *numbers, *rest])
     return stream.getvalue()
 
 

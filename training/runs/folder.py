@@ -16,7 +16,7 @@ _BESIDE_TRAINING = ("seed", "suite", "examples")
 # The report comes first: it is what marks a run as finished.
 RESULTS = (
     "report.json", "report.html", "model.keras", "model.onnx", "saved_model", "evaluation",
-    "analysis",
+    "analysis", "images.csv", "record.json", "record.sqlite", "record.sqlite-journal",
 )  # fmt: skip
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from gbn_keras import backend
+from gbn_keras import ThreatModel, backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.victim import victim_of
 from gbn_keras.backend import Tensor
-from gbn_keras.evaluation.suites import SUITES
+from gbn_keras.evaluation.diagnosis import Symptoms
+from gbn_keras.evaluation.planning import plan_for
 from gbn_keras.fitting.steps import VALIDATION_STEPS
 from training.data import Split
 from training.recipes import Recipe
@@ -73,17 +74,18 @@ def attack_pace(classifier: keras.Model, recipe: Recipe, split: Split) -> Attack
     points = batch.images(slice(None)).reshape(len(batch), -1)
     compiled = backend.compile_function(gradient, classifier.variables)
     trace, seconds = _timed(lambda: compiled(points, batch.labels).numpy(), TIMED_CALLS)
-    stages = [
-        stage
-        for norm, radius in recipe.radii.items()
-        for stage in SUITES[recipe.suite].stages(norm, radius, victim)
-        if stage.access != "gate-aware" or victim.num_domains > 1
-    ]
+    threat = ThreatModel(**recipe.radii)
+    plan = plan_for(recipe.suite, threat, victim, victim, Symptoms())
     per_pass = GRADIENTS_PER_PASS * seconds / len(batch)
     by_norm = dict.fromkeys(recipe.radii, 0.0)
-    for stage in stages:
-        by_norm[stage.norm] += per_pass * sum(attack.cost(victim) for attack in stage.attacks)
-    setup = (len(stages) + 2) * (TRACES_PER_STAGE * trace + SECONDS_PER_STAGE)
+    for stage, _ in plan.stages:
+        cost = sum(attack.cost(victim) for attack in stage.attacks)
+        by_norm[stage.norm] += per_pass * stage.share * cost
+    # Attacks that share a guide share its trace.
+    traces = {
+        getattr(attack, "guide", attack) for stage, _ in plan.stages for attack in stage.attacks
+    }
+    setup = (len(traces) + 3) * (TRACES_PER_STAGE * trace + SECONDS_PER_STAGE)
     return AttackPace(seconds / len(batch), trace, setup, by_norm)
 
 

@@ -11,16 +11,17 @@ from export.loading import load_model
 from gbn_core.caller import describe_guesses
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
+from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.export.keras_file import save_keras
 from gbn_keras.export.writing import export_as
 from gbn_keras.layers.inspection import computing_in
 from training import folders
 from training.cluster import Cluster
-from training.data import Data, describe_resize, hold_out, stratified_sample
+from training.data import Data, describe_resize, digest, hold_out, stratified_sample
 from training.model_data import data_for
 from training.recipes import Recipe, from_toml, to_toml
 from training.recipes.schema import BACKBONES
-from training.reporting.assessment import Assessment
+from training.reporting.assessment import Assessment, images_of
 from training.runs import assembly, checkpoints
 from training.runs.announcement import describe_forecast, describe_model
 from training.runs.budget import Forecast, examples_left
@@ -62,7 +63,7 @@ def carry_out(
     if not len(validation) or not len(data.test):
         raise InputError(f"{recipe.data} has too few images to validate and test. Add more.")
     test = data.test.take(slice(recipe.examples))
-    test_images = test.images(slice(None))
+    digest(test)  # A damaged test image should not wait for the end of training.
 
     with training_in(classifier, recipe.precision):
         with cluster.strategy.scope():
@@ -114,21 +115,20 @@ def carry_out(
                 store_recipe(folder, recipe)
             if recipe.examples < len(test):
                 cluster.say(f"There is time to attack {recipe.examples} of the test images.")
-            test, test_images = test.take(slice(recipe.examples)), test_images[: recipe.examples]
-        assessment = Assessment(
+            test = test.take(slice(recipe.examples))
+        # A backbone's features fill memory, and larger batches are no quicker on a CPU.
+        batch_size = recipe.batch_size if recipe.model in BACKBONES else Task.batch_size
+        threat, images = gbn.ThreatModel(**recipe.radii), images_of(test)
+        task = Task(classifier, images, test.labels, threat, recipe.suite, recipe.seed, batch_size)
+        Assessment(
             folder=folder,
             cluster=cluster,
-            threat=gbn.ThreatModel(**recipe.radii),
-            suite=recipe.suite,
-            seed=recipe.seed,
             data=recipe.data,
             class_names=data.class_names,
+            files=test.file_names(),
             model_path=folder / "model.keras",
-            # A backbone's features fill memory, and larger batches are no quicker on a CPU.
-            batch_size=recipe.batch_size if recipe.model in BACKBONES else Assessment.batch_size,
             gate_accuracies=model.gate_accuracies,
-        )
-        assessment.run(classifier, test_images, test.labels, warnings=warnings)
+        ).run(task, warnings)
     if cluster.is_chief:
         print(folders.listing(folder))
 

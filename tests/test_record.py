@@ -1,0 +1,290 @@
+"""The record, and what follows from it."""
+
+import json
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+from scipy import optimize, stats
+
+import gbn_keras as gbn
+from benchmarks.linear import largest_gain, linear_classifier
+from gbn_keras.evaluation import campaign, jobs
+from gbn_keras.evaluation.journal import Finding, InTurn
+from gbn_keras.evaluation.record import Record
+from tests.helpers import SHAPE, batch, classes, dense_net, lengths
+
+LINF, THREAT = gbn.ThreatModel(linf=0.05), gbn.ThreatModel(l1=0.5, l2=0.2, linf=0.05)
+PIXELS = (batch(40)[0] * 255).round().astype("uint8")
+IMAGES = PIXELS / np.float32(255)
+
+
+@pytest.fixture(scope="module")
+def net():
+    model = dense_net()
+    return model, IMAGES, classes(model, IMAGES)
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Each (attack, image) that is worked on."""
+    done, carry_out = [], jobs.Job.carry_out
+
+    def noting(job, case, rows, *arguments):
+        done.extend((job.attack.norm, job.key(0), row) for row in rows.tolist())
+        return carry_out(job, case, rows, *arguments)
+
+    monkeypatch.setattr(jobs.Job, "carry_out", noting)
+    return done
+
+
+def test_a_repeat_does_only_the_missing_work(net, tmp_path, work):
+    model, images, labels = net
+    first = gbn.evaluate(model, images[:20], labels[:20], LINF, "quick", record=tmp_path)
+    count = len(work)
+    again = gbn.evaluate(model, images[:20], labels[:20], LINF, "quick", record=tmp_path)
+    assert len(work) == count > 0 and again.to_dict() == first.to_dict()
+    np.testing.assert_array_equal(again.adversarial["linf"], first.adversarial["linf"])
+    more = gbn.evaluate(*net, LINF, "standard", record=tmp_path)
+    assert len(work) == len(set(work)) > count
+    assert (more.survives["linf"] == gbn.evaluate(*net, LINF).survives["linf"]).all()
+    fewer = gbn.evaluate(model, images[:9], labels[:9], LINF, "pgd", record=tmp_path)
+    assert (fewer.survives["linf"] == more.survives["linf"][:9]).all()
+
+
+def test_examples_count_at_any_radius_that_holds_them(net, tmp_path):
+    wide = gbn.evaluate(*net, gbn.ThreatModel(linf=0.1), "quick", record=tmp_path)
+    narrow = gbn.evaluate(*net, LINF, "pgd", record=tmp_path)
+    found = wide.smallest_radius["linf"]
+    assert not narrow.survives["linf"][found <= 0.05].any()
+    assert narrow.attacks[-1].name == "earlier" and narrow.attacks[-1].accuracy == narrow.union
+    assert (lengths("linf", narrow.adversarial["linf"], IMAGES) <= 0.05).all()
+    assert (narrow.survives["linf"] == (narrow.smallest_radius["linf"] > 0.05)).all()
+
+
+def test_a_kill_loses_one_piece_and_changes_nothing(net, tmp_path, work, monkeypatch):
+    whole = gbn.evaluate(*net, LINF, "quick")
+    unbroken, store, pieces = len(work), campaign.Campaign._store, []
+
+    def dying(self, job, rows, finding):
+        pieces.append(rows)
+        if len(pieces) == 3:
+            raise KeyboardInterrupt
+        store(self, job, rows, finding)
+
+    monkeypatch.setattr(campaign.Campaign, "_store", dying)
+    with pytest.raises(KeyboardInterrupt):
+        gbn.evaluate(*net, LINF, "quick", record=tmp_path)
+    assert gbn.evaluate(*net, LINF, "quick", record=tmp_path).to_dict() == whole.to_dict()
+    assert len(work) == 2 * unbroken + len(pieces[2])
+
+
+def test_another_model_other_data_and_a_newer_format_are_refused(net, tmp_path):
+    model, images, labels = net
+    before = gbn.evaluate(*net, LINF, "pgd", record=tmp_path).to_dict()
+    nudged = dense_net()
+    nudged.layers[-1].bias.assign([0, 1e-6, 0])
+    for arguments, message in [
+        ((nudged, images, labels), "another model: its weights"),
+        ((dense_net(activation="softmax"), images, labels), "another model"),
+        ((gbn.wrap(model, mean=0.1), images, labels), "another model"),
+        ((model, images[::-1], labels[::-1]), "other data: image 0"),
+        ((model, images, np.r_[labels[:7], labels[7:] % 2 + 0 * labels[7:]]), "other data"),
+    ]:
+        with pytest.raises(gbn.InputError, match=message):
+            gbn.evaluate(*arguments, LINF, "pgd", record=tmp_path)
+    assert (
+        gbn.evaluate(dense_net(), PIXELS, labels, LINF, "pgd", record=tmp_path).to_dict() == before
+    )
+    held = Record(tmp_path)
+    with pytest.raises(gbn.InputError, match="in use"):
+        gbn.evaluate(*net, LINF, "pgd", record=tmp_path)
+    held.close()
+    (tmp_path / "record.sqlite").write_bytes(b"rubbish" * 99)
+    with pytest.raises(gbn.InputError, match="damaged"):
+        gbn.evaluate(*net, LINF, "pgd", record=tmp_path)
+    (tmp_path / "record.json").write_text('{"format": 2}')
+    with pytest.raises(gbn.InputError, match=r"format 2.*Upgrade"):
+        gbn.evaluate(*net, LINF, "pgd", record=tmp_path)
+
+
+def test_a_journal_that_keeps_three_fields_replays_its_findings(net, work):
+    class Keeping(InTurn):
+        kept = {}  # noqa: RUF012
+
+        def findings(self, jobs):
+            for name in jobs.keys() - self.kept.keys():
+                self.kept[name] = pickle.dumps(jobs[name]()[:3])
+            return [Finding(*pickle.loads(self.kept[name])) for name in jobs]
+
+    for suite in ("pgd", "quick"):
+        first = gbn.evaluate(*net, LINF, suite, journal=Keeping())
+        count = len(work)
+        assert gbn.evaluate(*net, LINF, suite, journal=Keeping()).to_dict() == first.to_dict()
+        assert len(work) == count and first.union == gbn.evaluate(*net, LINF, suite).union
+
+
+def test_a_budget_says_what_was_left_and_a_repeat_goes_on(net, tmp_path, monkeypatch):
+    ticks = iter(range(10**9))
+    with monkeypatch.context() as patched:
+        patched.setattr(campaign.backend, "has_spare_cores", lambda: False)
+        patched.setattr(campaign.time, "monotonic", lambda: next(ticks))
+        short = gbn.evaluate(*net, THREAT, "quick", record=tmp_path, minutes=3.5)
+    assert short.warnings[0].startswith("Time ran out") and "in l1: " in short.warnings[0]
+    first_stages = [row.attacked for row in short.attacks if row.name == "homing"]
+    assert first_stages == [40] * 3 and "square" in {each["name"] for each in short.untried}
+    rest = gbn.evaluate(*net, THREAT, "quick", record=tmp_path)
+    assert rest.untried == [] and rest.union <= short.union < 1
+    never = gbn.evaluate(*net, LINF, "quick", minutes=1e-9)
+    assert never.unattacked == 40 and "40 images" in never.warnings[0]
+
+
+def test_the_smallest_radius_of_a_linear_model_is_the_closed_form():
+    random = np.random.default_rng(0)
+    kernel = random.normal(size=(20, 7)) * random.uniform(0.3, 2, 7)
+    kernel -= kernel.mean(0)
+    model, images = linear_classifier(kernel, np.zeros(7), SHAPE), IMAGES[:12]
+    labels = classes(model, images)
+    labels[0] = (labels[0] + 1) % 7
+    report = gbn.evaluate(model, images, labels, suite="none", curves=True)
+
+    def exact(norm, image, label):
+        def lead(radius):
+            gaps = (kernel - kernel[:, [label]]).T[np.arange(7) != label]
+            return max(gap @ image + largest_gain(gap, image, norm, radius) for gap in gaps)
+
+        return optimize.brentq(lead, 1e-9, 20)
+
+    for norm, found in report.smallest_radius.items():
+        expected = [
+            exact(norm, *pair) for pair in zip(images.reshape(12, -1)[1:], labels[1:], strict=True)
+        ]
+        assert found[0] == 0 and (found[1:] >= np.array(expected) * 0.9999).all()
+        np.testing.assert_allclose(found[1:], expected, rtol=0.02)
+    assert len(report.smallest_radius) == 3
+
+
+@pytest.mark.parametrize("suite", ["quick", "pgd"])
+def test_eight_bit_examples_are_whole_levels_in_the_ball_that_fool(net, suite):
+    model, _, labels = net
+    report = gbn.evaluate(model, PIXELS, labels, THREAT, suite, eight_bit=True)
+    exact = gbn.evaluate(*net, THREAT, suite)
+    for norm, found in report.adversarial.items():
+        saved = (found * 255).round().astype("uint8")
+        np.testing.assert_array_equal(saved / np.float32(255), found)
+        assert (lengths(norm, saved, PIXELS) <= 255 * THREAT.radii[norm]).all()
+        assert ((classes(model, found) == labels) == report.survives[norm]).all()
+        assert report.by_norm[norm] <= exact.by_norm[norm] + 2 / 40 < 1
+
+
+def test_a_thin_change_is_gathered_into_whole_levels():
+    """Spread evenly it is a fifth of a level, which rounds to nothing."""
+    model = linear_classifier(
+        np.outer(np.ones(400), [0, 1]), np.array([15 / 255, -400 * 128 / 255]), (20, 20, 1)
+    )
+    pixels, threat = np.full((1, 20, 20, 1), 128, "uint8"), gbn.ThreatModel(l1=16 / 254, l2=4 / 254)
+    assert gbn.evaluate(model, pixels, [0], threat, "quick", eight_bit=True).by_norm == {
+        "l1": 0,
+        "l2": 0,
+    }
+
+
+def test_a_surrogate_lends_its_gradients_to_a_black_box(net):
+    model, images, labels = net
+    other = dense_net()
+    other.set_weights([each * 1.3 + 0.02 for each in model.get_weights()])
+    box = gbn.BlackBox(lambda x: np.array(model(x)))
+    report = gbn.evaluate(box, images, labels, LINF, "quick", surrogate=other)
+    assert report.attacks[1].access == "transfer" or report.attacks[0].access == "transfer"
+    assert report.attacks[0].added > 0 and report.union == gbn.evaluate(*net, LINF, "quick").union
+    for wrong, message in [(dense_net(None, 4), "4 classes"), (box, "no gradients")]:
+        with pytest.raises(gbn.InputError, match=message):
+            gbn.evaluate(*net, LINF, "quick", surrogate=wrong)
+
+
+def test_a_random_model_is_attacked_by_its_mean_and_scored_by_a_vote(net):
+    model, images, labels = net
+
+    def noisy(x):
+        # The noise swamps each gradient, and barely moves the answer.
+        scrambled = (x - ops.stop_gradient(x)) * tf.random.normal(tf.shape(x), stddev=3)
+        return model(x + scrambled + tf.random.normal(tf.shape(x), stddev=0.003))
+
+    report = gbn.evaluate(noisy, images, labels, LINF, "quick")
+    assert any("most often in 15 passes" in note for note in report.notes)
+    assert abs(report.union - gbn.evaluate(*net, LINF, "quick").union) <= 2 / 40
+
+    def coin(x):
+        return ops.pad(
+            tf.random.normal((tf.shape(x)[0], 1)) - 0.5 + 0 * x[:, 0, 0], [(0, 0), (1, 0)]
+        )
+
+    many = np.tile(images, (5, 1, 1, 1))
+    clean = gbn.evaluate(coin, many, np.zeros(200), LINF, "quick", minutes=1e-9).clean
+    assert clean == pytest.approx(stats.binom.sf(7, 15, stats.norm.cdf(0.5)), abs=0.06)
+
+
+def rounded_inside(model):
+    hidden = layers.Lambda(lambda x: ops.round(20 * x) / 20)
+    return keras.Sequential([keras.Input(SHAPE), *model.layers[:2], hidden, *model.layers[2:]])
+
+
+@pytest.mark.parametrize("form", ["keras", "onnx", "saved_model", "torch"])
+def test_rounding_inside_a_model_is_gone_through_in_every_form(net, form, tmp_path):
+    model = rounded_inside(net[0])
+    labels = classes(model, IMAGES)
+    if form == "torch":
+        torch = pytest.importorskip("torch")
+        first, shift, second, bias = map(torch.tensor, model.get_weights())
+
+        class Module(torch.nn.Module):
+            def forward(self, x):
+                return ((20 * (x.flatten(1) @ first + shift)).round() / 20).tanh() @ second + bias
+
+        model = Module()
+    elif form != "keras":
+        model = getattr(gbn.export, f"to_{form}")(model, tmp_path / f"model.{form}")
+    report = gbn.evaluate(model, IMAGES, labels, LINF, "quick")
+    through = sum(row.added for row in report.attacks if row.name.startswith("straight-through"))
+    assert through >= 40 * (1 - gbn.evaluate(*net, LINF, "quick").union) - 3 > 0
+
+
+@pytest.mark.parametrize("form", ["keras", "onnx", "saved_model", "torch"])
+def test_a_dead_unit_is_found_in_every_form(form, tmp_path):
+    """Class 1 needs the pixels' sum to rise by 9 of the 10 that the ball allows."""
+    stack = [layers.Flatten(), layers.Dense(1, "relu"), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((10, 10, 1)), *stack])
+    model.set_weights([np.ones((100, 1)), np.array([-59]), np.array([[0, 1]]), np.array([0.1, 0])])
+    if form == "torch":
+        torch = pytest.importorskip("torch")
+        nn = torch.nn
+        module = nn.Sequential(nn.Flatten(), nn.Linear(100, 1), nn.ReLU(True), nn.Linear(1, 2))
+        for weight, values in zip(module.parameters(), model.get_weights(), strict=True):
+            weight.data = torch.tensor(values.T)
+        model = module
+    elif form != "keras":
+        model = getattr(gbn.export, f"to_{form}")(model, tmp_path / f"model.{form}")
+    report = gbn.evaluate(
+        model, np.full((2, 10, 10, 1), 0.5), [0, 0], gbn.ThreatModel(linf=0.1), "quick"
+    )
+    assert [row.name for row in report.attacks if row.added] == ["smoothed"] and report.union == 0
+
+
+def test_an_honest_model_gets_no_remedy(net):
+    standardised = gbn.wrap(net[0], scale=2, mean=0.5, std=3)
+    for model in (standardised, gbn.models.lenet((16, 16, 1), 3)):
+        images = batch(4, model.input_shape[1:])[0]
+        report = gbn.evaluate(model, images, classes(model, images), LINF, "quick")
+        assert not any("attacks were added" in note for note in report.notes)
+
+
+def test_a_report_keeps_its_first_arguments_and_is_a_plain_value(net):
+    report = gbn.evaluate(*net, LINF, "pgd")
+    first = [getattr(report, name) for name in list(vars(report))[:14]]
+    assert json.dumps(gbn.Report(*first).to_dict()["norms"]) == json.dumps(
+        report.to_dict()["norms"]
+    )
+    assert pickle.loads(pickle.dumps(report)).adversarial["linf"].shape == IMAGES.shape

@@ -1,0 +1,37 @@
+"""`images.csv`: the record, a row for each image."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from gbn_keras import Report
+from gbn_keras.evaluation.case import Case
+from training.formats import as_cell
+
+
+def image_table(
+    report: Report, case: Case, files: Sequence[str], class_names: Sequence[str]
+) -> str:
+    labels = report.labels.tolist()
+    columns = {
+        "index": range(len(labels)),
+        "file": map(as_cell, files),
+        "label": labels,
+        "class": [as_cell(class_names[n]) if n < len(class_names) else n for n in labels],
+        "predicted": report.predictions["clean"].tolist(),
+    }
+    for norm, survives in report.survives.items():
+        tried, passes = case.record.spending(case.space(norm), len(labels))
+        columns |= {
+            f"{norm}_survives": survives.astype(int).tolist(),
+            f"{norm}_smallest": report.smallest_radius[norm].tolist(),
+            f"{norm}_attack": np.where(report.is_correct, case.smallest(norm).attacks, ""),
+            f"{norm}_tried": map(" ".join, tried),
+            f"{norm}_passes": passes.round().astype(int).tolist(),
+        }
+    stream = io.StringIO()
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerows([list(columns), *zip(*columns.values(), strict=True)])
+    return stream.getvalue()
