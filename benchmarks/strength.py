@@ -127,7 +127,7 @@ def with_reference(folder: Path, cifar10: str | None, results: Results) -> Itera
             f"standard/{name}/{norm}", standard_result, classifier, data, norm, radius
         )
         check = f"{name} {norm} {radius:.3g}"
-        yield Row(check, row["examples"], result["standing"], row["robust"], row["robust"] + 2)
+        yield Row(check, row["examples"], result["standing"], row["robust"], row["robust"] + 1)
 
 
 def self_trained(count: int, results: Results) -> Iterator[Row]:

@@ -58,9 +58,13 @@ class Caller:
     def ending(self) -> Ending:
         return self.source.ending(self.first_inputs(self.layout), self.output)
 
+    @property
+    def _first_count(self) -> int:
+        return self.source.fixed_batch or min(2, self.batch_size)
+
     def first_inputs(self, layout: Layout) -> np.ndarray:
-        """The smallest batch that the model takes."""
-        images = np.resize(self.probes, (self.source.fixed_batch or 1, *self.image_shape))
+        """A small batch. One of a single image could lose its axis to a `squeeze()`."""
+        images = np.resize(self.probes, (self._first_count, *self.image_shape))
         return np.ascontiguousarray(layout.arranged(self.convention.standardized(images), np))
 
     def summary(self) -> dict[str, Any]:
@@ -116,7 +120,7 @@ class Caller:
     def _find_output(self, outputs: dict[str, np.ndarray]) -> str:
         name, stated, names = self.source.name, self.convention.output, list(outputs)
         listing = ", ".join(f"{key} {outputs[key].shape[1:]}" for key in names) or "no array"
-        count = self.source.fixed_batch or 1
+        count = self._first_count
         scores = [
             key
             for key, each in outputs.items()

@@ -41,8 +41,17 @@ class OnnxFile(Source):
         pairs = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
         return {output.name: value for output, value in pairs if isinstance(value, np.ndarray)}
 
+    def _graph(self) -> onnx.GraphProto:
+        return onnx.load(self.path, "protobuf", load_external_data=False).graph
+
     def nodes(self) -> list[onnx.NodeProto]:
-        return list(onnx.load(self.path, "protobuf", load_external_data=False).graph.node)
+        return list(self._graph().node)
+
+    def files(self) -> list[Path]:
+        """Itself, and those that hold its weights."""
+        entries = (entry for each in self._graph().initializer for entry in each.external_data)
+        names = {entry.value for entry in entries if entry.key == "location"}
+        return [self.path, *(self.path.parent / name for name in sorted(names))]
 
     def ending(self, inputs: np.ndarray, output: str) -> Ending:
         makers = {name: node for node in self.nodes() for name in node.output}

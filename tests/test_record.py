@@ -288,3 +288,56 @@ def test_a_report_keeps_its_first_arguments_and_is_a_plain_value(net):
         report.to_dict()["norms"]
     )
     assert pickle.loads(pickle.dumps(report)).adversarial["linf"].shape == IMAGES.shape
+
+
+def test_images_that_other_work_broke_do_not_use_up_a_stages_patience(net, tmp_path):
+    model, images, labels = (net[0], np.tile(IMAGES, (3, 1, 1, 1)), np.tile(net[2], 3))
+    gbn.evaluate(model, images, labels, LINF, "pgd", record=tmp_path)
+    report = gbn.evaluate(model, images, labels, LINF, "quick", record=tmp_path)
+    assert report.attacks[-1].added > campaign.LEAST_PATIENCE
+    assert min(row.attacked for row in report.attacks[:-1]) >= campaign.LEAST_PATIENCE
+
+
+def test_another_random_model_or_black_box_is_refused(net, tmp_path):
+    def noisy(shift):
+        return lambda x: net[0](x) + shift + tf.random.normal((tf.shape(x)[0], 3), stddev=0.01)
+
+    def box(shift):
+        return gbn.BlackBox(lambda x: np.array(ops.softmax(20 * net[0](x) + shift)))
+
+    for make in (noisy, box):
+        folder = tmp_path / make.__name__
+        for _ in range(2):
+            gbn.evaluate(make(np.zeros(3, "float32")), *net[1:], LINF, "none", record=folder)
+        with pytest.raises(gbn.InputError, match="its outputs differ"):
+            gbn.evaluate(make(np.float32([0, 0.5, 0])), *net[1:], LINF, "none", record=folder)
+
+
+def test_curves_of_a_random_model_end_on_examples_that_win_the_vote(net):
+    def noisy(x):
+        return net[0](x) + tf.random.normal((tf.shape(x)[0], 3), stddev=0.02)
+
+    found, exact = (
+        gbn.evaluate(model, IMAGES[:6], net[2][:6], LINF, "none", curves=True).smallest_radius[
+            "linf"
+        ]
+        for model in (noisy, net[0])
+    )
+    np.testing.assert_allclose(found, exact, rtol=0.3, atol=0.01)
+
+
+def test_scaling_after_a_front_keeps_its_sign_and_a_detour_that_does_not_fit_is_dropped(net):
+    def inverted(x):
+        return net[0](1 - tf.ensure_shape(tf.numpy_function(np.copy, [x], "float32"), x.shape))
+
+    labels = classes(net[0], 1 - IMAGES)
+    exact = gbn.evaluate(net[0], 1 - IMAGES, labels, LINF, "quick")
+    assert gbn.evaluate(inverted, IMAGES, labels, LINF, "quick").union == exact.union
+
+    def cropped(x):
+        return tf.ensure_shape(
+            tf.numpy_function(lambda x: x[:, 0, :3, 0], [x], "float32"), (None, 3)
+        )
+
+    report = gbn.evaluate(cropped, IMAGES, classes(cropped, IMAGES), LINF, "quick")
+    assert report.union < 1 and any("could not be taken" in each for each in report.warnings)

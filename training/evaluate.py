@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from export.arguments import add_model_arguments, as_flags, convention_of, import_modules
@@ -113,10 +113,8 @@ def _evaluate(
     convention, folder = convention_of(arguments), arguments.out
     with cluster.strategy.scope():
         model = load_model(arguments.model, convention)
-        # These keep the model's scale and statistics, but not its layout or its outputs.
-        shared = Convention(convention.scale, convention.mean, convention.std)
-        twin = keras_model(arguments.twin, shared) if arguments.twin else None
-        surrogate = load_model(arguments.surrogate, shared) if arguments.surrogate else None
+        twin = _helper(arguments.twin, convention, keras_model)
+        surrogate = _helper(arguments.surrogate, convention, load_model)
         classifier, *helpers = (each and each.function for each in (model, twin, surrogate))
     radii = settings.radii if has_radii else model.metadata.threat
     if not radii and not arguments.curves:
@@ -147,7 +145,7 @@ def _evaluate(
 
     modules = [Path(inspect.getfile(sys.modules[name])) for name in arguments.imports]
     wanted = {
-        "model": stored.file_digest(model.path),
+        "model": stored.file_digest(*getattr(model.source, "files", lambda: [model.path])()),
         "twin": twin and stored.file_digest(twin.path),
         "surrogate": surrogate and stored.file_digest(surrogate.path),
         "data": images.digest(labels),
@@ -188,6 +186,17 @@ def _evaluate(
     if cluster.is_chief:
         stored.finish(folder, wanted)
         print(folders.listing(folder))
+
+
+def _helper(
+    path: Path | None, stated: Convention, load: Callable[..., LoadedModel]
+) -> LoadedModel | None:
+    """A twin or surrogate takes the model's scale and statistics, unless it is one of ours."""
+    if path is None:
+        return None
+    loaded, shared = load(path), Convention(stated.scale, stated.mean, stated.std)
+    is_ours = loaded.metadata.is_stored or loaded.convention.stated
+    return loaded if is_ours or not shared.stated else load(path, shared)
 
 
 def _as_given(argument: Path, model: LoadedModel) -> Path:

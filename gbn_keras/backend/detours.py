@@ -97,25 +97,27 @@ def _spreads_to(small: tf.TensorShape, large: tf.TensorShape) -> bool:
 
 
 def _last_image(path: list[tf.Tensor], image_shape: tuple[int, ...]) -> tf.Tensor | None:
-    """The last tensor with a value for each of the image's, if more than scaling leads to it."""
+    """The last tensor with a value for each of the image's that more than scaling has made."""
     flat = path[0].shape[1]
     shapes = [image_shape, (image_shape[-1], *image_shape[:-1])]
     shapes += [(flat,), image_shape[:-1]] * (image_shape[-1] == 1)
-    is_affine, is_resized, last = {path[0].ref(): True}, {path[0].ref(): False}, None
+    is_resized, last = {path[0].ref(): False}, None
     for tensor in path[1:]:
-        before = [each.ref() for each in tensor.op.inputs if each.ref() in is_affine]
-        is_plain = tensor.op.type in _AFFINE and tensor.dtype.is_floating
-        is_affine[tensor.ref()] = is_plain and [is_affine[each] for each in before] == [True]
+        before = [each for each in tensor.op.inputs if each.ref() in is_resized]
         is_resized[tensor.ref()] = bool(_RESIZING.search(tensor.op.type)) or any(
-            is_resized[each] for each in before
+            is_resized[each.ref()] for each in before
         )
+        # Scaling and rearranging keep their true gradient.
+        is_affine = tensor.op.type in _AFFINE and [each.dtype.is_floating for each in before] == [
+            True
+        ]
         # A loop or a Python function does not tell the shape of its result.
         may_fit = not is_resized[tensor.ref()] and tensor.shape.is_compatible_with(
             (None, *image_shape)
         )
         fits = bool(tensor.shape.rank) and tuple(tensor.shape[1:]) in shapes
-        last = tensor if tensor.dtype.is_floating and (fits or may_fit) else last
-    return None if last is None or is_affine[last.ref()] else last
+        last = tensor if tensor.dtype.is_floating and (fits or may_fit) and not is_affine else last
+    return last
 
 
 def applicable(function: Function, image_shape: tuple[int, ...]) -> set[str]:

@@ -27,7 +27,8 @@ class Adapter(Caller):
             self.inputs(images, ops), self.query(training)._replace(detour=detour)
         )
         logits = self.logits_of(answer)
-        if self.source.is_approximate:
+        # Straight through, this correction would cancel the gradient.
+        if self.source.is_approximate and detour in (None, "smoothed"):
             return logits + ops.stop_gradient(self._logits_from_host(images) - logits)
         return logits
 

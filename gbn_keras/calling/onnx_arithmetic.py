@@ -64,8 +64,12 @@ def _power(node: Node) -> Flow:
 
 
 def _clip(node: Node) -> Flow:
-    low, high = node.constant(1, "min", -np.inf), node.constant(2, "max", np.inf)
-    return _each(lambda x: ops.clip(x, np.float32(low).item(), np.float32(high).item()))(node)
+    x: Flow = node.inputs[0]
+    for index, name, bound in ((1, "min", ops.maximum), (2, "max", ops.minimum)):
+        # Exporters write "no bound" as the largest float, or as infinity.
+        if abs(limit := np.float32(node.constant(index, name, np.inf)).item()) < 1e38:
+            x = x._replace(tensor=bound(x.tensor, limit))
+    return x
 
 
 def _cast(node: Node) -> Flow:

@@ -40,7 +40,7 @@ class OnnxSource(OnnxFile, TensorSource):
         )
 
     def digest(self) -> str:
-        return digest_of([np.fromfile(self.path, "uint8")])
+        return digest_of(np.fromfile(path, "uint8") for path in self.files())
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         try:

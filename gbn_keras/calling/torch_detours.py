@@ -90,7 +90,14 @@ class Detour(TorchFunctionMode):
             height = 1.0 if name == "sigmoid" else 2.0
             path = height * torch.sigmoid(values / width.clamp(min=1 / height))
         else:
-            bounds = {"relu": (0, torch.inf), "relu6": (0, 6)}.get(name) or (*args[1:3], -1, 1)[:2]
+            given = (
+                {"min_val": -1, "max_val": 1}
+                | dict(zip(("min_val", "max_val"), args[1:3], strict=False))
+                | options
+            )
+            bounds = {"relu": (0, torch.inf), "relu6": (0, 6)}.get(
+                name, (given["min_val"], given["max_val"])
+            )
             below, above = (
                 torch.nan_to_num(functional.softsign((plain - each) / width), nan=-1.0)
                 for each in bounds

@@ -14,6 +14,7 @@ import numpy as np
 
 from gbn_keras import backend
 from gbn_keras.attacks.base import OutOfTime
+from gbn_keras.attacks.smallest import SmallestRadius
 from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.jobs import Job
 from gbn_keras.evaluation.journal import Finding, Journal
@@ -21,7 +22,6 @@ from gbn_keras.evaluation.planning import Plan
 from gbn_keras.evaluation.record import Attempt
 from gbn_keras.evaluation.suites import Stage
 
-PIECE = 256  # images
 LEAST_PATIENCE = 6  # images
 
 
@@ -96,6 +96,10 @@ class Campaign:
             course = Course(stage, targets, np.zeros_like(targets), np.zeros_like(targets))
             for job in jobs:
                 self._follow(course, job, margins)
+            if self.plan.suite.is_adaptive:
+                # A shorter form of the stage, as another suite has it, counts for it too.
+                is_own = self.case.smallest(norm).attacks == stage.name
+                course.broken |= targets & is_own & self.case.is_broken(norm, jobs[0].attack.radius)
             courses.append(course)
             standing &= ~course.broken
             yield
@@ -108,20 +112,23 @@ class Campaign:
         if self.plan.suite.is_adaptive:
             rows = rows[np.argsort(-margins[rows], kind="stable")]
         patience = len(rows)
-        if stage.patience is not None:
+        # A margin is inf where a journal has not kept it, and then ranks nothing.
+        if stage.patience is not None and not np.isposinf(margins[rows]).all():
             patience = max(LEAST_PATIENCE, math.ceil(stage.patience * len(rows)))
         begin, end = 0, min(patience, len(rows))
         while begin < end:
             attempts = self._attempts(course, job, rows[begin:end])
-            window = [(place, attempts.get(rows[place])) for place in range(begin, end)]
-            begin = end
-            for place, attempt in window:
-                if attempt is not None:
-                    course.attacked[attempt.row], course.broken[attempt.row] = True, attempt.broke
-                    course.passes += attempt.passes
-                    course.without_start += attempt.without_start
-                    margins[attempt.row] = max(margins[attempt.row], attempt.margin)
-                    end = min(place + 1 + patience, len(rows)) if attempt.broke else end
+            window, begin = range(begin, end), end
+            for place in window:
+                if (attempt := attempts.get(rows[place])) is None:
+                    # Other work in the record has broken it, so it has not resisted.
+                    end = min(end + (not self._is_out_of_time), len(rows))
+                    continue
+                course.attacked[attempt.row], course.broken[attempt.row] = True, attempt.broke
+                course.passes += attempt.passes
+                course.without_start += attempt.without_start
+                margins[attempt.row] = max(margins[attempt.row], attempt.margin)
+                end = min(max(place + 1 + patience, end), len(rows)) if attempt.broke else end
         course.untried = max(course.untried, len(self._missing(course, job, rows[:end])))
 
     def _missing(self, course: Course, job: Job, rows: np.ndarray) -> np.ndarray:
@@ -135,7 +142,10 @@ class Campaign:
     def _attempts(self, course: Course, job: Job, rows: np.ndarray) -> dict[int, Attempt]:
         """The job's attempts, after it has met those of `rows` that still need it."""
         attack, slots = job.attack, self.journal.slots
-        missing, size = self._missing(course, job, rows), min(PIECE, math.ceil(len(rows) / slots))
+        missing, size = (
+            self._missing(course, job, rows),
+            min(self.case.images.chunk_size, math.ceil(len(rows) / slots)),
+        )
         pieces = {}
         for at in range(0, len(rows), size):
             piece = rows[at : at + size][np.isin(rows[at : at + size], missing)]
@@ -182,7 +192,7 @@ class Campaign:
         broken = {
             each.row for each in examples if each.distance <= case.judge.allowed(attack.radius)
         }
-        margins = np.zeros(len(rows)) if finding.margins is None else finding.margins
+        margins = np.full(len(rows), np.inf) if finding.margins is None else finding.margins
         passes = (
             np.full(len(rows), attack.cost(job.source))
             if finding.passes is None
@@ -195,7 +205,7 @@ class Campaign:
             for row, margin, cost in zip(
                 rows.tolist(), margins.tolist(), passes.tolist(), strict=True
             )
-            if finding.is_finished or row in broken
+            if finding.is_finished or (row in broken and not isinstance(attack, SmallestRadius))
         ]
         case.record.add(
             case.space(attack.norm), examples, attack.radius, job.key(self.seed), attempts

@@ -14,7 +14,7 @@ from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.journal import Finding
 from gbn_keras.evaluation.record import Example, Record, Smallest
 
-MOST_DONORS, MOST_DONOR_VALUES = 512, 2**24
+MOST_DONORS, MOST_DONOR_VALUES = 512, 2**23
 
 
 @dataclass

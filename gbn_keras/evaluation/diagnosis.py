@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from keras import ops
 
-from gbn_core.errors import InputError
+from gbn_core.errors import InputError, brief
 from gbn_core.source import in_pieces
 from gbn_keras.attacks.guides import UNTARGETED, bearing
 from gbn_keras.attacks.homing import Homing
@@ -43,6 +43,7 @@ class Symptoms:
     has_flat_gradient: bool = False
     is_random: bool = False
     warnings: tuple[str, ...] = ()
+    can_smooth: bool = True
 
 
 def instability(victim: Victim, images: np.ndarray) -> str | None:
@@ -57,7 +58,7 @@ def instability(victim: Victim, images: np.ndarray) -> str | None:
 
 def model_warnings(case: Case, instability: str | None, is_averaged: bool) -> list[str]:
     warnings, clean, classes = [], case.is_correct.mean(), case.judge.num_classes
-    if clean <= min(2 / classes, 1 / classes + 0.1):
+    if _is_near_chance(clean, classes):
         warnings.append(
             f"Clean accuracy is {clean:.0%}, near chance. The input scale may be wrong: images are "
             "given in [0, 1], so for a model that expects 0 to 255 or standardised pixels, give "
@@ -77,6 +78,21 @@ def model_warnings(case: Case, instability: str | None, is_averaged: bool) -> li
             "is called with training=True. The figures hold for these batches only."
         )
     return warnings
+
+
+def surrogate_warnings(surrogate: Victim, case: Case) -> list[str]:
+    rows = np.arange(min(PROBED_EXAMPLES, len(case.labels)))
+    share = (surrogate.decisions(case.images[rows]) == case.labels[rows]).mean()
+    if not _is_near_chance(share, surrogate.num_classes):
+        return []
+    return [
+        f"The surrogate is right on {share:.0%} of the first images, near chance. "
+        "Check its input scale."
+    ]
+
+
+def _is_near_chance(accuracy: float, classes: int) -> bool:
+    return accuracy <= min(2 / classes, 1 / classes + 0.1)
 
 
 def absent_classes(
@@ -158,8 +174,38 @@ def symptoms_of(case: Case, victim: Victim, instability: str | None, may_detour:
             f"An unbounded attack leaves survivors: {standing} of {len(probed)} images stay "
             f"correct although the attack may change every pixel freely. {MASKING}"
         )
+    guides = ("smoothed", *victim.detours()) if may_detour else ()
+    failures = {each: _failure(case, victim, each, rows[:1], name) for each in guides}
+    warnings += [
+        f"The {guide} gradient could not be taken ({reason}), so the figures may be too high."
+        for guide, reason in failures.items()
+        if reason
+    ]
+    usable = tuple(guide for guide in guides[1:] if not failures[guide])
     is_flat = max(sum(counts.values()) / len(rows), standing / len(probed)) > 0.05
-    return Symptoms(victim.detours() if may_detour else (), is_flat, is_random, tuple(warnings))
+    return Symptoms(usable, is_flat, is_random, tuple(warnings), not failures.get("smoothed"))
+
+
+def _failure(case: Case, victim: Victim, guide: str, rows: np.ndarray, name: str) -> str | None:
+    """A detour is a guess about a graph, and may not fit it."""
+
+    def attempt() -> str | None:
+        try:
+            bearing(
+                victim,
+                guide,
+                case.images[rows],
+                case.labels[rows],
+                rows.astype("int32") * 0 + UNTARGETED,
+                0.1,
+            )
+        except MemoryError:
+            raise
+        except Exception as error:
+            return brief(error)
+        return None
+
+    return case.record.fact(f"{guide} on {name}", attempt)
 
 
 def _flat_gradients(case: Case, victim: Victim, rows: np.ndarray) -> dict[str, int]:

@@ -81,6 +81,8 @@ def evaluate(
     twin, surrogate = (None if each is None else as_classifier(each) for each in (twin, surrogate))
     options = (seed, batch_size, twin, surrogate, curves, eight_bit, minutes, verbose)
     task = Task(classifier, images, y, threat, suite, *options)  # type: ignore[arg-type]
+    if journal is not None and minutes is not None:
+        raise InputError("A journal would keep work that `minutes` cut short. Use `record=`.")
     if not isinstance(record, str | os.PathLike | None):
         raise InputError(f"`record` must be the path of a folder; got {record!r}.")
     with contextlib.closing(Record(record)) as kept:
@@ -150,6 +152,8 @@ class Task:
             with progress_bar(self.verbose and bool(plan.stages)) as on_progress:
                 campaign = Campaign(case, plan, self.seed, journal, on_progress, deadline)
                 campaign.run()
+            if judge.surrogate is not None:
+                warnings += diagnosis.surrogate_warnings(judge.surrogate, case)
             warnings += diagnosis.model_warnings(case, instability, is_adaptive)
             return report_of(
                 campaign, self.suite, self.threat, inside, [*warnings, *symptoms.warnings]

@@ -11,7 +11,7 @@ from gbn_keras.attacks.victim import Victim
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.record import Record
 
-COMPARED_OUTPUTS = 32
+COMPARED_IMAGES, COMPARED_OUTPUTS, RANDOM_PASSES = 8, 32, 16
 
 
 def short_name(victim: Victim) -> str:
@@ -19,7 +19,7 @@ def short_name(victim: Victim) -> str:
     outputs = np.array2string(
         victim.real_outputs(victim.probes[:2])[:, :COMPARED_OUTPUTS], precision=3
     )
-    described = victim.real.source.digest() or outputs
+    described = f"{victim.real.source.digest()}{outputs}"
     return hashlib.sha256(f"{described}{victim.real.convention}".encode()).hexdigest()[:16]
 
 
@@ -41,7 +41,7 @@ def claim(
                 f"{record.name} is of other data: image {row} or its label differs. Give the same "
                 "images in the same order, with any new ones after them, or choose another folder."
             )
-    model = _description(judge, images[:1], is_random)
+    model = _description(judge, images[:COMPARED_IMAGES], is_random)
     if record.header is None:
         record.begin(model)
     elif difference := _difference(record.header.get("model", {}), model):
@@ -49,14 +49,22 @@ def claim(
     record.add_images(digests)
 
 
-def _description(judge: Victim, image: np.ndarray, is_random: bool) -> dict[str, Any]:
+def _description(judge: Victim, images: np.ndarray, is_random: bool) -> dict[str, Any]:
     convention = judge.real.summary()
     del convention["guessed"], convention["output"]
-    outputs = judge.real_outputs(np.concatenate([image, judge.probes[:6]]))[:, :COMPARED_OUTPUTS]
+    points = np.concatenate([judge.probes[:6], images])
+    passes = [judge.real_outputs(points) for _ in range(RANDOM_PASSES if is_random else 1)]
+    logits = np.nan_to_num(
+        [judge.real.reading.logits(each)[:, :COMPARED_OUTPUTS] for each in passes]
+    )
+    if judge.real.reading.returns == "probabilities":
+        # Nearer to 0 or 1, a probability that rounds differently would move its logarithm far.
+        logits = logits.clip(-60 if judge.real.reading.sums_to_one else -8, 8)
     return {
         "weights": judge.real.source.digest(),
         "convention": json.loads(json.dumps(convention)),
-        "outputs": None if is_random else np.nan_to_num(outputs).tolist(),
+        "logits": logits.mean(0).tolist(),
+        "spread": float(logits.std(0).max()),
     }
 
 
@@ -65,7 +73,11 @@ def _difference(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
         return "its weights differ"
     if stored.get("convention") != given["convention"]:
         return "it is called with another convention"
-    before, now = (np.array(each.get("outputs") or [[0.0]]) for each in (stored, given))
-    # Another CPU rounds differently.
-    is_same = before.shape == now.shape and np.allclose(before, now, 0, 1e-4 * np.abs(now).max())
+    count = min(len(stored.get("logits", ())), len(given["logits"]))
+    before, now = (np.array(each.get("logits", ())[:count]) for each in (stored, given))
+    # Another CPU rounds differently, and a random model's means lie a few errors apart.
+    tolerance = 3e-4 * np.abs(now).max(initial=0) + 2 * max(
+        stored.get("spread", 0), given["spread"]
+    )
+    is_same = count and before.shape == now.shape and np.allclose(before, now, 0, tolerance)
     return None if is_same else "its outputs differ"

@@ -8,7 +8,8 @@ import numpy as np
 
 from gbn_keras.inputs import as_floats
 
-CHUNK = 256
+# Of the images that are in memory together.
+MOST_IMAGES, FEWEST_IMAGES, MOST_VALUES = 256, 16, 2**22
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ class Images:
     def chunks(self, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Row numbers."""
         rows = np.arange(self.count) if rows is None else rows
-        return (rows[at : at + CHUNK] for at in range(0, len(rows), CHUNK))
+        return (rows[at : at + self.chunk_size] for at in range(0, len(rows), self.chunk_size))
+
+    @property
+    def chunk_size(self) -> int:
+        return min(max(MOST_VALUES // int(np.prod(self.shape)), FEWEST_IMAGES), MOST_IMAGES)
 
     def digest(self, labels: np.ndarray) -> str:
         """Of the first images, as many as there are int32 labels."""

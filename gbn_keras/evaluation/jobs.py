@@ -16,6 +16,7 @@ from gbn_keras.attacks.victim import Victim
 from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.journal import Finding
 
+STEPS_OUTWARD = (1.005, 1.02, 1.1, 1.3, 2.0, 4.0)
 _NOT_SETTINGS = ("norm", "radius", "seed", "batch_size", "donors", "known", "copies")
 
 
@@ -82,6 +83,13 @@ class Job(NamedTuple):
             rounded = in_few_sizes(on_levels, self.attack.geometry, case.images[rows], found, radii)
             found = np.where(is_off_levels[:, None], rounded, found)
         finding = case.verified(norm, radius, rows, found)
+        # A smallest example is on the boundary, which a vote or an export may put further out.
+        for factor in STEPS_OUTWARD if radius == np.inf else ():
+            images, is_lost = case.images[rows], ~np.isin(rows, finding.rows)[:, None]
+            if (is_lost & (found != images)).any():
+                further = (images + np.float32(factor) * (outcome.images - images)).clip(0, 1)
+                found = np.where(is_lost, further, found)
+                finding = case.verified(norm, radius, rows, found)
         if not self.draws_in or not len(finding.rows):
             return finding
         rows = finding.rows

@@ -112,7 +112,7 @@ def _uses_surrogate(stage: Stage) -> bool:
 
 
 def _guides(inside: Victim, symptoms: Symptoms) -> tuple[str, ...]:
-    own = ("model", "smoothed", *["soft-gates"] * (inside.num_domains > 1))
+    own = ("model", *["smoothed"] * symptoms.can_smooth, *["soft-gates"] * (inside.num_domains > 1))
     borrowed = ["surrogate"] * (inside.surrogate is not None)
     return (*symptoms.detours, *borrowed, *(own if inside.is_differentiable else ()))
 
@@ -125,6 +125,8 @@ def _answering(
     guides = [*symptoms.detours, *["surrogate"] * has_surrogate]
     added = [stage for guide in guides for stage in detour_stages(norm, radius, guide, is_thorough)]
     stages = [*stages[:2], *added, *stages[2:]]
+    if not symptoms.can_smooth:
+        stages = [each for each in stages if getattr(each.attacks[0], "guide", "") != "smoothed"]
     if symptoms.has_flat_gradient:
         # The margins that rank the images mean little then.
         stages = [

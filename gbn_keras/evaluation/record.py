@@ -173,8 +173,8 @@ class Record:
     ) -> None:
         """An example replaces an image's earlier one only if it is smaller."""
         keep_smaller = (
-            "INSERT INTO examples VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-            "attack = excluded.attack, distance = excluded.distance, class = excluded.class, "
+            "INSERT INTO examples VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (space, row) DO UPDATE "
+            "SET attack = excluded.attack, distance = excluded.distance, class = excluded.class, "
             "point = excluded.point WHERE excluded.distance < distance"
         )
         self._write(

@@ -60,11 +60,13 @@ def require_agreement(
         outputs: From the model itself, which the export's logits must give back.
     """
     for actual in (predict(images), np.concatenate([predict(images[:1]), predict(images[1:])])):
-        gap = _difference(actual, logits)
+        # The logarithm of a probability near 0 or 1 is mostly rounding.
+        gap = _difference(actual, logits) if adapter.has_exact_logits else 0.0
         if gap <= TOLERANCE:
             gap = _difference(np.asarray(adapter.own_outputs(actual)), outputs)
             # A softmax magnifies the rounding of large logits.
-            gap /= max(1, np.abs(logits).max()) if adapter.reading.returns != "logits" else 1
+            is_squashed = adapter.has_exact_logits and adapter.reading.returns != "logits"
+            gap /= max(1, np.abs(logits).max()) if is_squashed else 1
         if not gap <= TOLERANCE:
             raise InputError(
                 f"The export's logits differ from Keras's by {gap:.2g} "

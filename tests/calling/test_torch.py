@@ -138,3 +138,22 @@ def test_a_module_is_neither_trained_nor_exported(tmp_path):
         gbn.AdversarialModel(wrapped, THREAT, "vanilla")
     with pytest.raises(gbn.InputError, match="not a Keras model"):
         gbn.export.to_onnx(wrapped, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("kink", [nn.ReLU6(), nn.Hardtanh(-2, 3), nn.ReLU(True), nn.MaxPool2d(2)])
+def test_a_smoothed_gradient_without_softness_is_the_true_one(kink):
+    from gbn_keras.calling.torch_detours import Detour
+
+    point = (8 * torch.randn(2, 3, 4, 4)).requires_grad_()
+    with Detour("smoothed", point, 0.0):
+        smoothed = kink(point * 1)
+    found, expected = (
+        torch.autograd.grad(each.sum(), point)[0] for each in (smoothed, kink(point * 1))
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_a_head_that_squeezes_its_output_is_read():
+    module = nn.Sequential(nn.Flatten(), dense())
+    module.register_forward_hook(lambda module, inputs, outputs: outputs[:, :1].sigmoid().squeeze())
+    np.testing.assert_allclose(gbn.wrap(module)(IMAGES[:1])[:, 1], LOGITS[:1, 0], atol=1e-4)

@@ -124,6 +124,12 @@ def test_several_outputs_are_read_as_logits(last, returns):
     assert (report.survives["linf"] == exact_survivors()).all()
 
 
+def test_a_confident_blend_of_sigmoids_exports(tmp_path):
+    model = linear(last=lambda z: (ops.sigmoid(9 * z) + ops.sigmoid(5 * z)) / 2, kernel=ONE)
+    session = onnxruntime.InferenceSession(gbn.export.to_onnx(model, tmp_path / "model.onnx"))
+    assert (session.run(None, {"images": IMAGES})[0].argmax(1) == (Z > 0)).all()
+
+
 def test_what_is_stated_wins_and_what_is_guessed_is_printed(capsys):
     model = linear(last=ops.softmax)
     stated = gbn.wrap(model, returns="logits")

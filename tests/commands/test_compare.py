@@ -44,6 +44,13 @@ def test_seeds_are_grouped_and_rows_are_ranked(tmp_path, capsys):
     assert "already exists" in refused(compare.main, capsys, *runs, "--out", tmp_path / "out")
 
 
+def test_version_4_compares_under_both_its_names_and_a_cut_run_is_marked(tmp_path, capsys):
+    old = fake_run(tmp_path / "a", 0.5, suite_version=4)
+    new = fake_run(tmp_path / "b", 0.6, suite="standard-4", suite_version=4, untried=[{}])
+    assert compare.main([old, new]) == 0
+    assert capsys.readouterr().out.count("(time ran out)") == 1
+
+
 def test_a_name_stays_text(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fake_run(tmp_path / "=1+1|<b>$", 0.5)

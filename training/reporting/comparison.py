@@ -14,6 +14,7 @@ from gbn_core.errors import InputError
 from training.formats import require_known_format
 from training.recipes import Recipe, read_recipe, sweep_runs
 from training.reporting.pairing import Pairing, paired, survivals
+from training.reporting.settings import suite_today
 
 REPORT_FORMAT = 1
 _NOT_PART_OF_A_METHOD = {"seed", "checkpoint_minutes", "validate_every", "to_fit"}
@@ -31,6 +32,7 @@ class Run:
     recipe: dict[str, Any] | None  # None for a folder that holds only an evaluation
     seconds: float | None
     survives: np.ndarray | None
+    is_cut_short: bool
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ def read_run(folder: Path) -> Run:
         shares = {norm: result["accuracy"] for norm, result in norms.items()}
         shares = {"clean": report["clean"], **shares, "union": report["union"]}
         terms = {key: report[key] for key in ("data_digest", "suite", "suite_version")}
+        terms["suite"] = suite_today(report["suite"], report["suite_version"])
         terms["radii"] = {norm: result["radius"] for norm, result in norms.items()}
         terms["eight_bit"] = report.get("eight_bit", False)
         epochs = (
@@ -98,6 +101,7 @@ def read_run(folder: Path) -> Run:
             _settings(recipe) if recipe else None,
             sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
             survivals(folder, report["examples"]),
+            bool(report.get("untried")),
         )
     except InputError:
         raise
@@ -170,7 +174,8 @@ def _row(name: str, runs: list[Run]) -> Row:
         figures[column] = Figure(mean, deviation, bounds.low, bounds.high)
     times = [run.seconds for run in runs if run.seconds is not None]
     seconds = statistics.fmean(times) if times else None
-    known = [run.survives for run in runs if run.survives is not None]
+    name += " (time ran out)" * any(run.is_cut_short for run in runs)
+    known = [run.survives for run in runs if run.survives is not None and not run.is_cut_short]
     by_image = np.mean(known, axis=0) if len(known) == len(runs) else None
     has_warnings = any(run.warnings for run in runs)
     return Row(name, len(runs), figures, runs[0].weights, seconds, has_warnings, by_image)

@@ -29,4 +29,4 @@ def adopt_examples(folder: Path, case: Case) -> None:
             for norm in (norm for norm in NORMS if norm in arrays):
                 rows = np.flatnonzero(arrays[f"{norm}_broken"][:count])
                 rows = rows[case.is_correct[rows]]
-                case.offer(norm, "earlier", rows, arrays[norm][rows].reshape(len(rows), -1))
+                case.offer(norm, "earlier", rows, arrays[norm].reshape(len(arrays[norm]), -1)[rows])

@@ -14,7 +14,7 @@ from training.formats import write_text
 SETTINGS = "settings.json"
 _RECORD = "record.json"
 # With others of these, the work so far would be of no use. The rest may change.
-_FIXED = ("model", "twin", "radii", "seed", "imports", "convention", "eight_bit")
+_FIXED = ("model", "radii", "seed", "imports", "convention", "eight_bit")
 _RESULTS = ("report.json", "report.html", "adversarial.npz")
 
 
@@ -23,9 +23,17 @@ def may_hold_an_evaluation(folder: Path) -> bool:
     return SETTINGS in names or all(name.startswith("record.") for name in names)
 
 
-def file_digest(path: Path) -> str:
+def suite_today(name: str, version: int) -> str:
+    """The name under which a report's suite now runs."""
+    return "standard-4" if (name, version) == ("standard", 4) else name
+
+
+def file_digest(*paths: Path) -> str:
     digest = hashlib.sha256()
-    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+    files = (
+        sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path] for path in paths
+    )
+    for file in itertools.chain(*files):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()
@@ -43,6 +51,8 @@ def claim(folder: Path, wanted: dict[str, Any], digest_of_first: Callable[[int],
     if (folder / SETTINGS).is_file():
         stored, has_record = read_json(folder / SETTINGS), (folder / _RECORD).is_file()
         report = read_json(folder / "report.json") if (folder / "report.json").is_file() else None
+        if "suite" in stored:
+            stored["suite"][0] = suite_today(*stored["suite"])
         changed = [key for key in _FIXED if stored.get(key) != wanted[key]]
         count = stored.get("examples") or (report or wanted)["examples"]
         # The record knows each image, so it can also tell whether fewer are the same ones.
