@@ -1,10 +1,11 @@
-"""Writes a file or folder whole or not at all, and never over another."""
+"""Writes a file or folder whole or not at all."""
 
 import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from gbn_core.errors import InputError
 
@@ -22,22 +23,37 @@ def require_free(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, may_replace: bool = False) -> Iterator[Path]:
     """Yields a temporary path, which becomes `path` if the block succeeds."""
-    require_free(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        try:
-            yield draft
-        except OSError as error:
-            raise OSError(
-                f"Cannot write {path}: {error.strerror or error}. Nothing else was changed. Make "
-                "room or mend the disk, and try again."
-            ) from error
-        # Otherwise a power cut could keep the new name and lose the contents.
-        for file in filter(Path.is_file, Path(folder).rglob("*")):
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
+    if not may_replace:
         require_free(path)
-        draft.rename(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            yield draft
+            # Otherwise a power cut could keep the new name and lose the contents.
+            for file in filter(Path.is_file, Path(folder).rglob("*")):
+                with file.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            if not may_replace:
+                require_free(path)
+            draft.replace(path)
+    except OSError as error:
+        raise OSError(
+            f"Cannot write {path}: {error.strerror or error}. Nothing else was changed. Make room "
+            "or mend the disk, and try again; gbn-train goes on with --resume."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """For a file in a folder whose lock keeps other writers away."""
+    with staged(path, may_replace=True) as draft, draft.open("wb") as stream:
+        yield stream
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as stream:
+        # A file's name need not be valid Unicode.
+        stream.write(text.encode(errors="backslashreplace"))

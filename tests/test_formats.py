@@ -7,11 +7,13 @@ import keras
 import numpy as np
 import pytest
 
+import gbn_keras as gbn
 from export.loading import load_model
 from tests.commands.tools import history, refused, weights
-from tests.helpers import ROOT, batch
+from tests.helpers import ROOT, THREAT, batch, dense_net
 from training import compare, run
 from training.recipes import read_recipe
+from training.runs import checkpoints
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
 
@@ -46,10 +48,29 @@ def test_the_checkpoint_resumes_to_the_stored_model(unfinished):
     assert np.median(np.abs(weights(unfinished) - weights(STORED / "run"))) < 2e-3
 
 
+def test_optimizer_state_is_found_by_name_in_whatever_order_keras_lists_it(tmp_path, monkeypatch):
+    def with_adam():
+        model = gbn.AdversarialModel(dense_net(), THREAT, gbn.methods.RAMP(steps=1))
+        model.compile("adam")
+        return model
+
+    trained, fresh = with_adam(), with_adam()
+    trained.fit(*batch(), verbose=0)
+    checkpoints.write(tmp_path, checkpoints.snapshot(trained), checkpoints.Position(""))
+    in_pairs = list(fresh.optimizer.variables)
+    by_kind = sorted(in_pairs, key=lambda each: "momentum" in each.name)
+    with monkeypatch.context() as patch:
+        patch.setattr(keras.optimizers.Adam, "variables", by_kind)
+        checkpoints.restore(fresh, checkpoints.newest_intact(tmp_path))
+    for group in (lambda m: m.optimizer.variables, lambda m: m.memory.optimizer_variables()):
+        for expected, found in zip(group(trained), group(fresh), strict=True):
+            assert expected.numpy().any() and (expected.numpy() == found.numpy()).all()
+
+
 def test_a_newer_checkpoint_is_refused_by_name(unfinished, capsys):
     (path,) = unfinished.glob("checkpoints/*")
-    np.savez(path, header=np.array(json.dumps({"format": 2})))
-    assert f"{path} has format 2" in refused(run.main, capsys, "--out", unfinished, "--resume")
+    np.savez(path, header=np.array(json.dumps({"format": 3})))
+    assert f"{path} has format 3" in refused(run.main, capsys, "--out", unfinished, "--resume")
 
 
 def test_a_saved_adversarial_model_opens_and_trains_on():

@@ -130,24 +130,24 @@ def test_a_shared_gate_steers_many_layers_and_is_recorded_once():
     images = keras.Input(IMAGES.shape[1:])
     shared = gate(images)
     model = randomized(keras.Model(images, second([first([images, shared]), shared])))
-    with routing() as orders:
+    with routing() as seen:
         outputs = model(IMAGES)
     logits = gate_logits("conv", gate.gate, IMAGES)
     weights = softmax(logits, axis=1)
     assert_allclose(outputs, mixed(second, weights, mixed(first, weights, IMAGES)), atol=1e-4)
-    assert_allclose(orders.gate_logits, [logits], atol=1e-4)
+    assert_allclose(seen.gate_logits, [logits], atol=1e-4)
 
 
 def test_routing_forces_a_branch_or_a_mixture_or_softens_the_gate():
     layer = built(gating="hard")
     softened = softmax(gate_logits("pooled", layer.gate, IMAGES) / 3, axis=1)
-    for orders, weights in [
+    for options, weights in [
         ({"domains": 2}, np.eye(4)[[2] * 9]),
         ({"domains": DOMAINS}, np.eye(4)[DOMAINS]),
         ({"mixture": [0.5, 0, 0.2, 0.3]}, np.tile([0.5, 0, 0.2, 0.3], (9, 1))),
         ({"temperature": 3.0}, softened),
     ]:
-        with routing(**orders):
+        with routing(**options):
             assert_allclose(layer(IMAGES), mixed(layer, weights, IMAGES), atol=1e-4)
 
 
@@ -186,14 +186,12 @@ def test_an_overflow_does_not_reach_the_moving_statistics():
 
 def test_the_gate_loss_trains_the_gates_alone():
     trunk, gated = layers.Conv2D(3, 1), model_with_every_gate()
-    with tf.GradientTape() as tape, routing(DOMAINS, record_gates=True) as orders:
+    with tf.GradientTape() as tape, routing(DOMAINS, record_gates=True) as seen:
         gated(trunk(IMAGES), training=True)
-        loss = sum(
-            ops.sparse_categorical_crossentropy(DOMAINS, z, True) for z in orders.gate_logits
-        )
+        loss = sum(ops.sparse_categorical_crossentropy(DOMAINS, z, True) for z in seen.gate_logits)
     weights = trunk.trainable_weights + gated.trainable_weights
     gradients = tape.gradient(loss, [weight.value for weight in weights])
-    assert len(orders.gate_logits) == 5
+    assert len(seen.gate_logits) == 5
     for weight, gradient in zip(weights, gradients, strict=True):
         is_in_gate = weight.name in ("kernel", "bias") and trunk.name not in weight.path.split("/")
         assert (gradient is not None) == is_in_gate, weight.path

@@ -155,7 +155,7 @@ def test_the_plain_twin_has_the_pretrained_models_settings_without_gates(stage, 
 def test_only_the_papers_gbn_points_to_the_findings(method, lines, capsys):
     model = compiled(gated_net(2), method(steps=1), gbn.ThreatModel(linf=0.1))
     model.fit(*batch(), verbose=2)
-    assert capsys.readouterr().out.count("docs/results.md") == lines
+    assert capsys.readouterr().out.count("gbn-hardened does better") == lines
 
 
 def test_gbn_by_default_leaves_misclassified_examples_where_they_start():

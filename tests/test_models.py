@@ -65,9 +65,9 @@ def test_gate_layouts_start_at_the_first_gated_layer(gates, kinds, gate_count):
     model = models.wide_resnet((4, 4, 1), 2, "gbn", 4, gates, [5, 1, 2], depth=10, width=1)
     assert gated_layers(model) == [normalizations(model)[index] for index in (1, 2, 5)]
     assert [layer.gate_kind for layer in gated_layers(model)] == kinds
-    with routing() as orders:
+    with routing() as seen:
         model(np.zeros((1, 4, 4, 1)))
-    assert len(orders.gate_logits) == gate_count
+    assert len(seen.gate_logits) == gate_count
 
 
 @pytest.mark.parametrize("normalization", ["bn", "gbn", "mn"])

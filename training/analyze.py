@@ -8,10 +8,10 @@ from pathlib import Path
 from export.arguments import add_import_argument, import_modules
 from export.loading import load_model
 from gbn_core.commands import Parser, run_command
+from gbn_core.destination import replacing, write_text
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
 from training import folders
-from training.formats import replacing, write_text
 from training.recipes import Recipe, overridden, read_recipe
 
 FEWEST_EXAMPLES = 4

@@ -25,7 +25,7 @@ VALIDATED_PER_MINUTE, FEWEST_VALIDATED, MOST_VALIDATED = 8, 32, 128
 STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 1000, 20, 100
 ONE_GRADIENT = ("fast", "gbn-fast")
 
-# Tuned on held-out training images; docs/results.md has the trials.
+# Tuned on held-out training images, with benchmarks/photo_trial.py.
 PHOTOS: dict[str, Any] = {
     "method": "gbn-fast",
     "learning_rate": 0.008,

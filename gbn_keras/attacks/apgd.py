@@ -46,8 +46,8 @@ class SparseState(NamedTuple):
     changed: Tensor  # pixels in which the peak differed from the image at the last review
 
 
-class Moment(NamedTuple):
-    """One iteration's row of the schedule."""
+class ScheduleRow(NamedTuple):
+    """What one iteration does."""
 
     is_first: Tensor  # of its phase
     is_last: Tensor
@@ -102,7 +102,7 @@ class APGD(GradientAttack):
     def start(
         self, network: Network, problem: Problem, seed: Tensor
     ) -> MomentumState | SparseState:
-        point, scale = problem.images, float(Moment(*self._schedule()[0]).scale)
+        point, scale = problem.images, float(ScheduleRow(*self._schedule()[0]).scale)
         if self.random_start:
             point = self.geometry.sample(point, scale * self.random_start * problem.radius, seed)
         ones = ops.ones_like(problem.radius)
@@ -178,7 +178,7 @@ def _momentum_update(
     loss: Tensor,
     row: Tensor,
 ) -> MomentumState:
-    now = Moment(*ops.unstack(row, len(Moment._fields)))
+    now = ScheduleRow(*ops.unstack(row, len(ScheduleRow._fields)))
     is_first, is_review = now.is_first > 0, now.review_after > 0
     peak = _higher(state.peak, state.point, gradient, loss)
     rises = ops.where(is_first, 0.0, state.rises + ops.cast(loss > state.previous_loss, "float32"))
@@ -215,7 +215,7 @@ def _sparse_update(
     loss: Tensor,
     row: Tensor,
 ) -> SparseState:
-    now = Moment(*ops.unstack(row, len(Moment._fields)))
+    now = ScheduleRow(*ops.unstack(row, len(ScheduleRow._fields)))
     is_first, is_review = now.is_first > 0, now.review_after > 0
     begins_phase = ops.logical_and(is_first, state.peak.loss > LOWEST)
     earlier = state.peak._replace(loss=ops.where(is_first, LOWEST, state.peak.loss))

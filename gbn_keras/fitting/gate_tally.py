@@ -7,7 +7,7 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.methods.base import Memory
+from gbn_keras.methods.memory import Memory
 
 # A gate this near to guessing is at chance.
 CHANCE_MARGIN = 0.05

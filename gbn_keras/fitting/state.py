@@ -11,7 +11,7 @@ from keras import ops
 
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.inspection import float_weights
-from gbn_keras.methods.base import Memory
+from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.schedules import SCHEDULES
 
 PLATEAU_EPOCHS = 5

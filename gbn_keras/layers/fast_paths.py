@@ -211,11 +211,11 @@ def _standardization(layer: keras.Layer, inputs: Tensor) -> Tensor:
 def _fixed_factors(layer: keras.Layer) -> tuple[Tensor, Tensor] | None:
     """The layer's scale and shift, if they are the same for every example."""
     if isinstance(layer, GatedBatchNormalization):
-        orders = current_routing()
-        if not isinstance(orders.domains, Integral) or orders.record_gates:
+        route = current_routing()
+        if not isinstance(route.domains, Integral) or route.record_gates:
             return None
         scale, shift = layer.branch_factors(layer.moving_mean, layer.moving_variance)
-        return scale[orders.domains], shift[orders.domains]
+        return scale[route.domains], shift[route.domains]
     if layer.axis not in (-1, 3):
         return None
     scale = ops.rsqrt(ops.add(layer.moving_variance, layer.epsilon))

@@ -128,27 +128,27 @@ class GatedBatchNormalization(keras.Layer):
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         features, probabilities = inputs if self._takes_probabilities else (inputs, None)
         features = ops.cast(features, self.compute_dtype)
-        orders = current_routing()
+        route = current_routing()
         is_learning = bool(training) and self.trainable
-        if is_learning and not orders.is_forced and self.num_domains > 1:
+        if is_learning and not route.is_forced and self.num_domains > 1:
             raise InputError(
                 f"{self.name} cannot train without knowing each example's domain. Train through "
                 "gbn.AdversarialModel, or call the model inside `with gbn.routing(domains):`."
             )
         logits = None
-        if orders.needs_gates and self.gate is None:
+        if route.needs_gates and self.gate is None:
             logits = gates.logits_behind(probabilities)
-        elif orders.needs_gates:
+        elif route.needs_gates:
             logits = gates.run_gate(self.gate, features, bool(training))
-        weights = self._branch_weights(logits, probabilities, orders)
+        weights = self._branch_weights(logits, probabilities, route)
         mean, variance = self.moving_mean, self.moving_variance
         if is_learning:
             membership = ops.broadcast_to(weights, (ops.shape(features)[0], self.num_domains))
             batch = moments.group_moments(features, membership, self.synchronized)
             moments.update_moving(self.moving_mean, self.moving_variance, batch, self.momentum)
             mean, variance = batch.mean, batch.variance
-        if orders.remix is not None and logits is not None:
-            weights = orders.remix(weights, _softmax(logits))
+        if route.remix is not None and logits is not None:
+            weights = route.remix(weights, _softmax(logits))
         scale, shift = self.branch_factors(mean, variance)
         # Equation 3 is linear in the gate, so the factors are mixed and not the outputs.
         return moments.scale_and_shift(
@@ -163,23 +163,21 @@ class GatedBatchNormalization(keras.Layer):
         shift = -scale * mean
         return scale, shift if self.beta is None else shift + self.beta
 
-    def _branch_weights(self, logits: Tensor, probabilities: Tensor, orders: Routing) -> Tensor:
+    def _branch_weights(self, logits: Tensor, probabilities: Tensor, route: Routing) -> Tensor:
         """`(batch, num_domains)`, or `(1, num_domains)` if the whole batch is routed alike."""
-        if orders.mixture is not None:
-            mixture = ops.convert_to_tensor(orders.mixture, "float32")
+        if route.mixture is not None:
+            mixture = ops.convert_to_tensor(route.mixture, "float32")
             return ops.reshape(mixture, (-1, self.num_domains))
-        if orders.domains is not None:
-            if isinstance(orders.domains, Integral) and orders.domains not in range(
-                self.num_domains
-            ):
+        if route.domains is not None:
+            if isinstance(route.domains, Integral) and route.domains not in range(self.num_domains):
                 raise InputError(
-                    f"{self.name} has domains 0 to {self.num_domains - 1}; got {orders.domains}."
+                    f"{self.name} has domains 0 to {self.num_domains - 1}; got {route.domains}."
                 )
             # An attack aims at every branch of the model, and this layer may have fewer.
-            domains = ops.minimum(ops.cast(orders.domains, "int32"), self.num_domains - 1)
+            domains = ops.minimum(ops.cast(route.domains, "int32"), self.num_domains - 1)
             return self._one_hot(ops.reshape(domains, (-1,)))
-        if orders.temperature is not None:
-            temperature = orders.temperature
+        if route.temperature is not None:
+            temperature = route.temperature
             return _softmax(
                 logits / (temperature(logits) if callable(temperature) else temperature)
             )

@@ -129,13 +129,13 @@ def run_gate(gate: keras.Layer, features: Tensor, training: bool) -> Tensor:
 
 def logits_behind(probabilities: Tensor) -> Tensor:
     """The logits of a gate that stands outside the layer, recorded once for all its readers."""
-    orders = current_routing()
-    for known, logits in orders.shared:
+    route = current_routing()
+    for known, logits in route.shared:
         if known is probabilities:
             return logits
     logits = ops.log(ops.maximum(ops.cast(probabilities, "float32"), 1e-30))
-    orders.shared.append((probabilities, logits))
-    orders.gate_logits.append(logits)
+    route.shared.append((probabilities, logits))
+    route.gate_logits.append(logits)
     return logits
 
 
@@ -163,12 +163,12 @@ class SharedGate(keras.Layer):
         self.gate.trainable = self.trainable
 
     def call(self, features: Tensor, training: bool = False) -> Tensor:
-        orders = current_routing()
-        if not orders.needs_gates:
+        route = current_routing()
+        if not route.needs_gates:
             return ops.zeros((ops.shape(features)[0], self.num_domains), "float32")
         logits = run_gate(self.gate, features, bool(training))
         probabilities = ops.softmax(logits)
-        orders.shared.append((probabilities, logits))
+        route.shared.append((probabilities, logits))
         return probabilities
 
     def compute_output_spec(self, features: Any, training: bool = False) -> keras.KerasTensor:

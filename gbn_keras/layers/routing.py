@@ -11,7 +11,7 @@ from gbn_keras.backend import Tensor
 
 @dataclass
 class Routing:
-    """The orders for one forward pass, and the gate logits that it produced."""
+    """How one forward pass is routed, and the gate logits that it produced."""
 
     domains: Tensor | None = None
     mixture: Tensor | None = None
@@ -66,9 +66,9 @@ def routing(
     """
     if sum(order is not None for order in (domains, mixture, temperature)) > 1:
         raise InputError("Give `routing` at most one of `domains`, `mixture` and `temperature`.")
-    orders = Routing(domains, mixture, temperature, record_gates)
-    token = _current.set(orders)
+    route = Routing(domains, mixture, temperature, record_gates)
+    token = _current.set(route)
     try:
-        yield orders
+        yield route
     finally:
         _current.reset(token)

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import keras
 
@@ -12,11 +12,10 @@ from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.attacks import APGD, PGD
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
+from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.schedules import SCHEDULES
+from gbn_keras.methods.step import Step
 from gbn_keras.threat import NORMS, ThreatModel
-
-if TYPE_CHECKING:
-    from gbn_keras.methods.step import Step
 
 DEFAULT_STEPS = 10
 _NOT_NEGATIVE = (
@@ -33,42 +32,6 @@ class Examples(NamedTuple):
 
     images: Tensor
     domain: int | Tensor = 0
-
-
-class Memory(keras.Layer):
-    """Variables that a method keeps between steps. Checkpoints hold them."""
-
-    def __init__(self) -> None:
-        super().__init__(dtype="float32")
-        self.built = True
-
-    def add_state(
-        self,
-        shape: tuple[int, ...] = (),
-        combine: str = "only_first_replica",
-        dtype: str = "float32",
-    ) -> keras.Variable:
-        """A variable of zeros. `combine` says how the replicas' updates become one."""
-        return self.add_weight(
-            shape=shape,
-            initializer="zeros",
-            dtype=dtype,
-            trainable=False,
-            autocast=False,
-            aggregation=combine,
-        )
-
-    def on_compile(self, optimizer: keras.Optimizer) -> None:
-        """Called once the classifier is built and the optimizer is known."""
-
-    def begin_epoch(self) -> None:
-        """Called before an epoch's first step."""
-
-    def before_update(self, step: "Step", optimizer: keras.Optimizer) -> None:
-        """Called inside the compiled step."""
-
-    def end_epoch(self) -> None:
-        """Called after an epoch's last step, before validation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,17 +92,17 @@ class Method(ABC):
                 raise InputError(f"`{field.name}` cannot be negative; got {value}.")
 
     @abstractmethod
-    def examples(self, step: "Step") -> dict[str, Examples]:
+    def examples(self, step: Step) -> dict[str, Examples]:
         """The batches to train on, by name. They pass through the classifier together.
 
         Accuracy is shown for "clean" and for each norm's name; other names count as "adversarial".
         """
 
-    def loss(self, step: "Step", logits: dict[str, Tensor]) -> Tensor:
+    def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
         """Each example's loss, from the training-mode logits of each batch."""
         return sum(step.loss(batch) for batch in logits.values()) / len(logits)
 
-    def mixture(self, step: "Step", own: Tensor, gated: Tensor) -> Tensor:
+    def mixture(self, step: Step, own: Tensor, gated: Tensor) -> Tensor:
         """The branch weights that a gated layer trains with, from two `(examples, domains)`.
 
         Args:
@@ -152,7 +115,7 @@ class Method(ABC):
         """Each example's loss at one gate."""
         return keras.ops.sparse_categorical_crossentropy(domains, logits, from_logits=True)
 
-    def one_step_examples(self, step: "Step") -> list[Tensor]:
+    def one_step_examples(self, step: Step) -> list[Tensor]:
         """For a method that can collapse: the batch under its one-step attacks."""
         return []
 

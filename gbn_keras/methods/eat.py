@@ -7,7 +7,8 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks.losses import margin
-from gbn_keras.methods.base import Examples, Memory, Method
+from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.step import Step
 
 

@@ -22,10 +22,7 @@ class GBN(Method):
     early_stop: bool | None = None  # type: ignore[assignment]
 
     normalization = "gbn"
-    caveat = (
-        "Note: attacks that steer its gates break the paper's gbn, and gbn-hardened does better; "
-        "see docs/results.md."
-    )
+    caveat = "Note: attacks that steer its gates break the paper's gbn. gbn-hardened does better."
 
     def training_attack(self, norm: str) -> GradientAttack:
         attack = super().training_attack(norm)

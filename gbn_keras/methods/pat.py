@@ -16,7 +16,8 @@ from gbn_keras.backend import Tensor
 from gbn_keras.calling.adapter import Adapter
 from gbn_keras.calling.source import answer_from
 from gbn_keras.inputs import expected_shape
-from gbn_keras.methods.base import Examples, Memory, Method
+from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.step import Step
 from gbn_keras.threat import L2
 

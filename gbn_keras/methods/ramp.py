@@ -10,7 +10,8 @@ from gbn_keras import backend
 from gbn_keras.attacks.losses import divergence, margin
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.inspection import float_weights
-from gbn_keras.methods.base import Examples, Memory, Method
+from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.step import Step
 
 
@@ -72,6 +73,9 @@ class CleanTwin(Memory):
         # Behind a function, the optimizer stays out of saved files; its variables are tracked.
         self.own_optimizer = lambda: own
         self.optimizer_state = list(own.variables)
+
+    def optimizer_variables(self) -> list[keras.Variable]:
+        return self.optimizer_state
 
     def begin_epoch(self) -> None:
         for weight, start, twin in zip(self.originals(), self.starts, self.twins, strict=True):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from keras import ops
@@ -17,9 +17,17 @@ from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
-from gbn_keras.methods.base import Memory, Method
 from gbn_keras.methods.learner import Learner
+from gbn_keras.methods.memory import Memory
 from gbn_keras.threat import ThreatModel
+
+
+class AttackSettings(Protocol):
+    """What a step asks of its method."""
+
+    def training_attack(self, norm: str) -> GradientAttack: ...
+
+    def num_domains(self, threat: ThreatModel) -> int: ...
 
 
 @dataclass
@@ -41,7 +49,7 @@ class Step:
     loss: Callable[[Tensor], Tensor]
     warmup: Tensor
     memory: Memory
-    method: Method
+    method: AttackSettings
     learner: Learner
     weights: Tensor
     seed: Tensor

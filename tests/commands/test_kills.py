@@ -28,7 +28,7 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     wait_for(process, broken, "checkpoints/epoch-0000[1-9]*")
     process.terminate()
     assert "with a checkpoint" in finish(process, 128 + signal.SIGTERM)
-    for moment in ("checkpoints/.partial-epoch-000[12]*", "model.keras"):
+    for moment in ("checkpoints/.partial-*/epoch-000[12]*", "model.keras"):
         process = start(*command)
         wait_for(process, broken, moment)
         process.kill()

@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 import gbn_keras as gbn
+from gbn_core.destination import replacing, write_text
 from gbn_core.errors import InputError
 from gbn_keras.evaluation.diagnosis import absent_classes
 from gbn_keras.evaluation.evaluate import Task
@@ -25,7 +26,6 @@ from gbn_keras.evaluation.record import Record
 from gbn_keras.evaluation.summary import RecordedExamples
 from training.cluster import Cluster
 from training.data import Split
-from training.formats import replacing, write_text
 from training.reporting import earlier
 from training.reporting.curves import curves_png
 from training.reporting.image_table import image_table

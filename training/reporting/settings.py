@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from training import folders
-from training.formats import write_text
 
 SETTINGS = "settings.json"
 _RECORD = "record.json"

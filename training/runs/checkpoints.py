@@ -5,6 +5,7 @@ import io
 import json
 import sys
 import zipfile
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from gbn_core.commands import Failure
+from gbn_core.destination import replacing
 from gbn_core.errors import InputError
-from training.formats import replacing, require_known_format
+from training.formats import require_known_format
 
-FORMAT = 1
+FORMAT = 2
 KEPT = 3
 
 
@@ -30,15 +32,21 @@ class Position:
     history: list[dict[str, float]] = field(default_factory=list)
 
 
-def _variables(model: Any) -> dict[str, Any]:
+def _variables(model: Any, version: int = FORMAT) -> dict[str, Any]:
+    """By their keys in a file of that format. Format 1 numbered the optimizers' too."""
     parts = ("classifier", "optimizer", "clock", "memory", "average", "best", "guard", "gate_tally")
     groups = {name: getattr(model, name) for name in parts if getattr(model, name) is not None}
     groups |= {f"metric-{metric.name}": metric for metric in model.metrics}
-    return {
-        f"{name}/{index}": variable
-        for name, group in groups.items()
-        for index, variable in enumerate(group.variables)
-    }
+    named = {id(each) for each in (*model.optimizer.variables, *model.memory.optimizer_variables())}
+    variables, counts = {}, Counter[str]()
+    for name, group in groups.items():
+        for variable in group.variables:
+            # "momentum/3" is the fourth weight's. The rest of its name varies with the process.
+            is_named = version > 1 and id(variable) in named
+            kind = f"{name}/{variable.name.rpartition('_')[2]}" if is_named else name
+            variables[f"{kind}/{counts[kind]}"] = variable
+            counts[kind] += 1
+    return variables
 
 
 def snapshot(model: Any) -> dict[str, np.ndarray]:
@@ -99,16 +107,15 @@ def _unpack(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def restore(model: Any, content: bytes) -> Position:
     arrays, header = _unpack(content)
-    assign(model, arrays)
-    del header["format"]
+    assign(model, arrays, header.pop("format"))
     return Position(**header)
 
 
-def assign(model: Any, arrays: dict[str, np.ndarray]) -> None:
+def assign(model: Any, arrays: dict[str, np.ndarray], version: int = FORMAT) -> None:
     # Older checkpoints have no tally of the gates, which then counts from here.
     variables = {
         name: variable
-        for name, variable in _variables(model).items()
+        for name, variable in _variables(model, version).items()
         if name in arrays or not name.startswith("gate_tally/")
     }
     shapes = {name: tuple(variable.shape) for name, variable in variables.items()}

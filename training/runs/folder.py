@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from training import folders
-from training.formats import write_text
 from training.recipes import Recipe, left_to_the_clock, overridden, read_recipe, to_toml
 
 CONFIG = "config.toml"

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from gbn_core.commands import Failure
+from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_keras.fitting.epochs import EpochKeeper
 from training.data import Split, digest
 from training.data.batches import batches, reporting_bad_files
-from training.formats import write_text
 from training.recipes import Recipe
 from training.runs import checkpoints
 from training.runs.progress import EpochProgress
