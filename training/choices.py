@@ -57,7 +57,7 @@ def chosen_recipe(
         data = load_data(named.data, size, choose_size=choose_size)
     else:
         data = data_for(named.data, size, start)
-    if _is_small_and_grey(stored[0] if stored else data.image_shape):
+    if named.method == "abs" or _is_small_and_grey(stored[0] if stored else data.image_shape):
         recipe = overridden(read_recipe("default"), flags).model_copy(update={"to_fit": []})
     else:
         recipe = overridden(Recipe(**_for_photos(data, flags, start, cluster)), flags)

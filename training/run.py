@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--model",
         metavar="M",
         help=f"{', '.join(BACKBONES + ARCHITECTURES)}; or to fine-tune: a .keras or .h5 file, "
-        "run or pretrained:mnist",
+        "run or pretrained:NAME",
     )
     parser.add_argument(
         "--weights",
@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--method",
         metavar="M",
         help="gbn-fast, fast, gbn-hardened, gbn, vanilla, pgd, avg, max, msd, trades, pat, mn, "
-        "mbn, eat or ramp",
+        "mbn, eat, ramp or abs",
     )
     parser.add_argument("--minutes", type=float, metavar="N", help="fit the whole run into these")
     parser.add_argument("--epochs", type=int, metavar="N", help="passes over the training images")

@@ -82,6 +82,14 @@ class PGD(GradientAttack):
         return backend.while_loop(lambda loop: loop[0] < self.steps, step, (0, point))[1]
 
 
+@dataclass(frozen=True, kw_only=True)
+class PGDFromSphere(PGD):
+    """Starts at the full radius, as several published training programs do."""
+
+    def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
+        return self.geometry.sample(problem.images, problem.radius, seed)
+
+
 @backend.fused
 def _projected_step(
     norm: type[Norm],

@@ -60,8 +60,8 @@ def evaluate(
         x: Channels-last images, float in [0, 1] or uint8.
         y: Class numbers, or one-hot.
         threat: The norms and radii. With `curves`, by default `ThreatModel.for_images`.
-        suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"`, `"standard-4"`
-            or `"none"`.
+        suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"`, `"paper-full"`,
+            `"standard-4"` or `"none"`.
         seed: The same seed and batch size give the same report on one kind of CPU.
         batch_size: The most images that the model gets at once. Lower it if memory runs out.
         twin: The Keras model that `classifier` was exported from. Attacks that `classifier` does

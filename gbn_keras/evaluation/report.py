@@ -186,7 +186,7 @@ class Report:
         for name, share in rows.items():
             low, high = interval(share, self.examples)
             lines.append(f"  {name:<13}{share:7.1%}  ({low:.1%} to {high:.1%})")
-        if self.suite == "paper":
+        if self.suite in ("paper", "paper-full"):
             lines += self._attack_lines()
         lines += [f"Warning: {warning}" for warning in self.warnings]
         lines += [f"Note: {note}" for note in self.notes]

@@ -1,5 +1,6 @@
 """Which attacks each suite runs, in which order."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -300,7 +301,15 @@ def _paper(norm: str, radius: float, victim: Victim) -> list[Stage]:
     ]
 
 
+def _paper_in_full(norm: str, radius: float, victim: Victim) -> list[Stage]:
+    return [dataclasses.replace(each, most_examples=None) for each in _paper(norm, radius, victim)]
+
+
 _PUBLISH = "Publish the figures of the standard suite."
+_OF_THE_PAPER = (
+    "The paper's attacks do not steer gates, and use AutoAttack only in linf, so they overstate "
+    f"robustness. {_PUBLISH}"
+)
 
 SUITES: dict[str, Suite] = {
     "none": Suite(1, lambda norm, radius, victim: []),
@@ -310,11 +319,6 @@ SUITES: dict[str, Suite] = {
     ),
     "standard": Suite(5, _standard, is_adaptive=True),
     "standard-4": Suite(4, _standard_4),
-    "paper": Suite(
-        1,
-        _paper,
-        is_cascade=False,
-        caveat="The paper's attacks do not steer gates, and use AutoAttack only in linf, so they "
-        f"overstate robustness. {_PUBLISH}",
-    ),
+    "paper": Suite(1, _paper, is_cascade=False, caveat=_OF_THE_PAPER),
+    "paper-full": Suite(1, _paper_in_full, is_cascade=False, caveat=_OF_THE_PAPER),
 }

@@ -57,6 +57,11 @@ def trace_logits(classifier: keras.Model, metadata: Metadata) -> Trace:
         kept = parity.furthest_from_ties(list(map(np.asarray, seen.gate_logits)), len(probes))
         probes, outputs = probes[kept], outputs[kept]
     function = concrete_logits(adapter, tf.TensorSpec((None, *shape), tf.float32, name="images"))
+    if any("PyFunc" in each.type for each in function.graph.get_operations()):
+        raise InputError(
+            f"{classifier.name} calls Python as it runs, which no export can hold. "
+            "Serve its .keras file."
+        )
     with on_cpu():
         traced, again = (function(tf.constant(probes)).numpy() for _ in range(2))
     if not parity.agree(traced, again):

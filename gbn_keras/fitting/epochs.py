@@ -64,8 +64,9 @@ class EpochKeeper(keras.callbacks.Callback):
             raise FloatingPointError(
                 f"The weights became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
             )
-        if "val_union_accuracy" in logs:
+        if "val_clean_accuracy" in logs:
             model.clock.note_accuracy(logs["val_clean_accuracy"], model.optimizer)
+        if "val_union_accuracy" in logs:
             if model.best is not None:
                 model.best.offer(logs["val_union_accuracy"], epoch + 1)
             if model.guard is not None:
@@ -97,6 +98,7 @@ class EpochKeeper(keras.callbacks.Callback):
         if (
             "val_clean_accuracy" in logs
             or self.sample is None
+            or not _training_accuracy(logs)
             or not model.classifier.non_trainable_weights
         ):
             return logs

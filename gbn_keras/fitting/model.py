@@ -25,7 +25,8 @@ from gbn_keras.inputs import as_array, unit_range
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import routing
-from gbn_keras.methods import METHODS, Method
+from gbn_keras.layers.synthesis import Synthesis
+from gbn_keras.methods import ABS, METHODS, Method
 from gbn_keras.threat import ThreatModel
 
 # Without validation images, this many training images show a collapse or lagging statistics.
@@ -73,7 +74,7 @@ class AdversarialModel(backend.Trainer):
         self.classifier, self.threat, self.method = classifier, threat, method
         self.seed = random.randrange(2**31) if seed is None else seed
         require_count("seed", self.seed, minimum=0)
-        self.clock = Clock(method.schedule)
+        self.clock = Clock(method.schedule, method.patience)
         names = ("clean", *threat.norms, "adversarial", "union", "gate")
         names += ("one_step",) if method.can_collapse else ()
         self.accuracies = {
@@ -134,6 +135,9 @@ class AdversarialModel(backend.Trainer):
                 f"{name} on {', '.join(self.threat.norms)} trains {needed} domain(s), and the "
                 f"classifier has {has}. {remedy}"
             )
+        is_generative = any(isinstance(each, Synthesis) for each in all_layers(self.classifier))
+        if is_generative and not isinstance(method, ABS):
+            raise InputError(f"Only the method abs can train analysis_by_synthesis; got {name}.")
         has_modes = any(isinstance(each, ModeNormalization) for each in all_layers(self.classifier))
         if method.normalization == "mn" and not has_modes:
             raise InputError(

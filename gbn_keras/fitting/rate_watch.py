@@ -5,8 +5,10 @@ from typing import Any
 
 import keras
 
+from gbn_keras.methods.schedules import Schedule
 
-def watching_the_rate(callbacks: list[Any], schedule: str) -> list[Any]:
+
+def watching_the_rate(callbacks: list[Any], schedule: Schedule) -> list[Any]:
     """The callbacks, between two that see whether they change the rate."""
     if not callbacks or schedule in ("constant", "plateau"):
         return callbacks
@@ -28,7 +30,7 @@ class _Reader(keras.callbacks.Callback):
 
 
 class _Comparer(_Reader):
-    def __init__(self, before: _Reader, schedule: str) -> None:
+    def __init__(self, before: _Reader, schedule: Schedule) -> None:
         super().__init__()
         self.before, self.schedule, self.has_warned = before, schedule, False
 

@@ -12,17 +12,15 @@ from keras import ops
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.inspection import float_weights
 from gbn_keras.methods.memory import Memory
-from gbn_keras.methods.schedules import SCHEDULES
-
-PLATEAU_EPOCHS = 5
+from gbn_keras.methods.schedules import Schedule, rate_factor
 
 
 class Clock(Memory):
     """Where training stands, and the learning rate that follows from it."""
 
-    def __init__(self, schedule: str) -> None:
+    def __init__(self, schedule: Schedule, patience: int) -> None:
         super().__init__()
-        self.schedule = schedule
+        self.schedule, self.patience = schedule, patience
         self.step, self.epoch_first_step = (self.add_state(dtype="int") for _ in range(2))
         self.epoch, self.epochs, self.steps_per_epoch = (self.add_state() for _ in range(3))
         self.base_rate = self.add_state()
@@ -59,8 +57,7 @@ class Clock(Memory):
 
     def set_learning_rate(self, optimizer: keras.Optimizer) -> None:
         if self.schedule not in ("constant", "plateau"):
-            done = ops.minimum(self.epochs_done() / ops.maximum(self.epochs, 1.0), 1.0)
-            rate = SCHEDULES[self.schedule](done) * self.base_rate
+            rate = rate_factor(self.schedule, self.epochs_done(), self.epochs) * self.base_rate
             # Outside `fit`, as in `train_on_batch`, there is no length to schedule over.
             is_known = ops.greater(self.base_rate, 0)
             optimizer.learning_rate = ops.where(is_known, rate, ops.copy(optimizer.learning_rate))
@@ -71,7 +68,7 @@ class Clock(Memory):
         if np.float32(accuracy) > self.best_accuracy.numpy():
             self.best_accuracy.assign(accuracy)
             self.stalled_epochs.assign(0)
-        elif self.stalled_epochs.numpy() + 1 < PLATEAU_EPOCHS:
+        elif self.stalled_epochs.numpy() + 1 < self.patience:
             self.stalled_epochs.assign(self.stalled_epochs.numpy() + 1)
         else:
             optimizer.learning_rate = ops.multiply(optimizer.learning_rate, 0.1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -34,10 +35,15 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
     step = make_step(model, data, model.clock.step)
     step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
     batches = model.method.examples(step)
+    if not batches:
+        loss, _ = _update(
+            model, step, lambda: (step.total_loss(model.method.loss(step, {}), []), ())
+        )
+        return {"loss": _tracked_loss(model, step, loss)}
     images = ops.concatenate([ops.stop_gradient(batch.images) for batch in batches.values()])
     domains = ops.concatenate([step.labels * 0 + batch.domain for batch in batches.values()])
 
-    def scaled_loss() -> tuple[Tensor, Any]:
+    def batch_loss() -> tuple[Tensor, Any]:
         is_gated = model.method.normalization == "gbn"
         with routing(domains, record_gates=is_gated) as gates, fast_training(model.classifier):
             gates.remix = functools.partial(model.method.mixture, step)
@@ -48,22 +54,9 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
         for gate in gates.gate_logits:
             mistakes = model.method.gate_loss(domains, gate)
             losses += sum(_split(mistakes, len(batches))) / len(batches)
-        loss = step.total_loss(losses, penalties)
-        return model.optimizer.scale_loss(loss), (loss, logits, gates.gate_logits)
+        return step.total_loss(losses, penalties), (logits, gates.gate_logits)
 
-    model.clock.set_learning_rate(model.optimizer)
-    model.memory.before_update(step, model.optimizer)
-    weights = model.classifier.trainable_weights
-    others = [*model.classifier.non_trainable_variables, *model.optimizer.variables]
-    statistics = [(each, ops.copy(each)) for each in _unguarded_statistics(model)]
-    gradients, (loss, logits, gate_logits) = backend.weight_gradients(scaled_loss, weights, others)
-    backend.apply_gradients(model.optimizer, step.usable(gradients), weights)
-    for variable, before in statistics:
-        variable.assign(ops.where(ops.isfinite(variable), ops.copy(variable), before))
-    if model.average is not None:
-        model.average.update()
-    model.clock.step.assign_add(1)
-
+    loss, (logits, gate_logits) = _update(model, step, batch_loss)
     if model.gate_tally is not None:
         model.gate_tally.count(domains, gate_logits)
     hits = [
@@ -75,17 +68,40 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
     return _logs(model, data, step, loss, hits, logits.get("clean", next(iter(logits.values()))))
 
 
+def _update(model: Any, step: Step, loss_and_extra: Callable[[], Any]) -> tuple[Tensor, Any]:
+    """Takes one step down the loss, and returns what the function did."""
+
+    def scaled_loss() -> tuple[Tensor, Any]:
+        loss, extra = loss_and_extra()
+        return model.optimizer.scale_loss(loss), (loss, extra)
+
+    model.clock.set_learning_rate(model.optimizer)
+    model.memory.before_update(step, model.optimizer)
+    weights = model.classifier.trainable_weights
+    others = [*model.classifier.non_trainable_variables, *model.optimizer.variables]
+    statistics = [(each, ops.copy(each)) for each in _unguarded_statistics(model)]
+    gradients, results = backend.weight_gradients(scaled_loss, weights, others)
+    backend.apply_gradients(model.optimizer, step.usable(gradients), weights)
+    for variable, before in statistics:
+        variable.assign(ops.where(ops.isfinite(variable), ops.copy(variable), before))
+    if model.average is not None:
+        model.average.update()
+    model.clock.step.assign_add(1)
+    return results
+
+
 def validate(model: Any, data: Any) -> dict[str, Tensor]:
     """Scores the real model, gates and all, clean and under the same attacks every epoch."""
     step = make_step(model, data, -1)
     # Validation is too short to repay XLA's compilation.
     step.learner = dataclasses.replace(step.learner, may_fuse=False)
     logits = {"clean": step.logits(step.images)}
-    for norm in model.threat.norms:
+    for norm in model.threat.norms if model.method.attacks_in_validation else ():
         logits[norm] = step.logits(step.run(PGD(norm, 0, steps=VALIDATION_STEPS, early_stop=True)))
     clean = _is_right(logits["clean"], step.labels)
     hits = {name: clean * _is_right(batch, step.labels) for name, batch in logits.items()}
-    hits["union"] = ops.min(ops.stack(list(hits.values())), axis=0)
+    if model.method.attacks_in_validation:
+        hits["union"] = ops.min(ops.stack(list(hits.values())), axis=0)
     scored = list(logits.values()) if model.method.is_adversarial else [logits["clean"]]
     losses = sum(map(step.loss, scored)) / len(scored)
     if versions := model.method.one_step_examples(step):
@@ -162,11 +178,16 @@ def _is_right(logits: Tensor, labels: Tensor) -> Tensor:
     return ops.cast(ops.logical_and(is_right, ops.isfinite(ops.sum(logits, axis=-1))), "float32")
 
 
+def _tracked_loss(model: Any, step: Step, loss: Tensor) -> Tensor:
+    tracker = next(metric for metric in model.metrics if metric.name == "loss")
+    tracker.update_state(backend.sum_over_replicas(loss), sample_weight=step.count)
+    return tracker.result()
+
+
 def _logs(
     model: Any, data: Any, step: Step, loss: Tensor, hits: list[Hits], logits: Tensor
 ) -> dict[str, Tensor]:
-    tracker = next(metric for metric in model.metrics if metric.name == "loss")
-    tracker.update_state(backend.sum_over_replicas(loss), sample_weight=step.count)
+    _tracked_loss(model, step, loss)
     for name, values, counted in hits:
         model.accuracies[name].update_state(values, counted)
     _, labels, weights = _unpacked(data)

@@ -1,5 +1,6 @@
 """Training methods. Pass one, or its name, to `AdversarialModel(method=...)`."""
 
+from gbn_keras.methods.abs import ABS
 from gbn_keras.methods.avg import AVG
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.eat import EAT
@@ -33,9 +34,11 @@ METHODS: dict[str, type[Method]] = {
     "mbn": MBN,
     "eat": EAT,
     "ramp": RAMP,
+    "abs": ABS,
 }
 
 __all__ = [
+    "ABS",
     "AVG",
     "EAT",
     "GBN",

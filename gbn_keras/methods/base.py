@@ -11,9 +11,10 @@ import keras
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.attacks import APGD, PGD
 from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.pgd import PGDFromSphere
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.memory import Memory
-from gbn_keras.methods.schedules import SCHEDULES
+from gbn_keras.methods.schedules import Schedule, check_schedule
 from gbn_keras.methods.step import Step
 from gbn_keras.threat import NORMS, ThreatModel
 
@@ -43,11 +44,13 @@ class Method(ABC):
         step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`. APGD sets its own.
         attack: `"pgd"` or `"apgd"`.
         random_start: Whether attacks start at a random point; a fraction starts that near.
+        sphere_start: Whether PGD in l2 starts on the sphere, whatever `random_start` says.
         early_stop: Whether PGD stops moving an example once it is misclassified.
         warmup_epochs: The radii grow from 0 over this many epochs.
         schedule: Scales the optimizer's learning rate: `"constant"`, `"one-cycle"`, `"cosine"`,
             `"thirds"` (a tenth after each third) or `"plateau"` (a tenth whenever clean validation
-            accuracy stalls for 5 epochs).
+            accuracy stalls); or `(epoch, factor)` points that straight lines join.
+        patience: The stalled epochs after which `"plateau"` drops the rate.
         averaging: If above 0, the decay of a moving average of the weights. The average is what
             is validated and what the classifier ends with.
         keep_best: Whether the classifier ends as it was at its best validation union accuracy.
@@ -57,9 +60,11 @@ class Method(ABC):
     step_sizes: Mapping[str, float] | None = None
     attack: str = "pgd"
     random_start: bool | float = True
+    sphere_start: bool = False
     early_stop: bool = False
     warmup_epochs: float = 0.0
-    schedule: str = "constant"
+    schedule: Schedule = "constant"
+    patience: int = 5
     averaging: float = 0.0
     keep_best: bool = False
 
@@ -69,12 +74,15 @@ class Method(ABC):
     can_collapse: ClassVar[bool] = False
     # Whether the validation loss includes the attacked images.
     is_adversarial: ClassVar[bool] = True
+    # Whether validation attacks the images at all.
+    attacks_in_validation: ClassVar[bool] = True
     # One line that is shown before training.
     caveat: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         require_choice("attack", self.attack, ("pgd", "apgd"))
-        require_choice("schedule", self.schedule, SCHEDULES)
+        check_schedule(self.schedule)
+        require_count("patience", self.patience)
         for table in (self.steps, self.step_sizes):
             for norm in table if isinstance(table, Mapping) else ():
                 require_choice("A norm", norm, NORMS)
@@ -96,6 +104,7 @@ class Method(ABC):
         """The batches to train on, by name. They pass through the classifier together.
 
         Accuracy is shown for "clean" and for each norm's name; other names count as "adversarial".
+        With no batches, `loss` does all the work, and no accuracy is shown.
         """
 
     def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
@@ -147,7 +156,7 @@ class Method(ABC):
         if self.attack == "apgd":
             start = False if norm == "l1" and self.random_start is True else self.random_start
             return APGD(norm, 0, steps=steps, random_start=start, shrink=False)
-        return PGD(
+        return (PGDFromSphere if self.sphere_start and norm == "l2" else PGD)(
             norm,
             0,
             steps=steps,

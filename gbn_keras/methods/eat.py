@@ -15,15 +15,19 @@ from gbn_keras.methods.step import Step
 @keras.saving.register_keras_serializable("gbn_keras.methods")
 @dataclass(frozen=True, kw_only=True)
 class EAT(Method):
-    """Attacks each batch in l1 or linf, drawn in proportion to their robust error this epoch.
+    """Attacks each batch in l1 or linf, drawn in proportion to their robust error so far.
 
     A threat without those two uses its first and last norm.
+
+    Args:
+        recount: Whether the errors are counted anew in each epoch. Its authors count on.
     """
 
     attack: str = "apgd"
+    recount: bool = True
 
     def make_memory(self, classifier: keras.Model) -> Memory:
-        return ErrorCounts()
+        return ErrorCounts(self.recount)
 
     def examples(self, step: Step) -> dict[str, Examples]:
         first, last = step.threat.norms[0], step.threat.norms[-1]
@@ -40,10 +44,11 @@ class EAT(Method):
 
 
 class ErrorCounts(Memory):
-    def __init__(self) -> None:
+    def __init__(self, recount: bool) -> None:
         super().__init__()
+        self.recount = recount
         self.errors, self.seen = self.add_state((2,)), self.add_state((2,))
 
     def begin_epoch(self) -> None:
-        for counts in (self.errors, self.seen):
+        for counts in (self.errors, self.seen) if self.recount else ():
             counts.assign(ops.zeros(2))

@@ -4,7 +4,8 @@ Every architecture takes the same arguments:
 
     input_shape: `(height, width, channels)`.
     num_classes: The number of logits.
-    normalization: `"gbn"`, `"bn"` (stock BatchNormalization) or `"mn"` (ModeNormalization).
+    normalization: `"gbn"`, `"bn"` (stock BatchNormalization), `"mn"` (ModeNormalization) or
+        `"none"`.
     num_domains, gates, gated_layers, gating: As for `gbn.convert`. The layers that
         `gated_layers` leaves out are BatchNormalization.
     synchronized: Whether batch moments span all `tf.distribute` replicas.
@@ -17,11 +18,14 @@ import keras
 from gbn_keras.models.backbones import backbone
 from gbn_keras.models.bandnet import bandnet
 from gbn_keras.models.convnet import convnet
+from gbn_keras.models.initialization import initialize_as_pytorch
 from gbn_keras.models.lenet import lenet
 from gbn_keras.models.packaged import pretrained
 from gbn_keras.models.resnet import resnet20, resnet34
+from gbn_keras.models.synthesis import analysis_by_synthesis
 from gbn_keras.models.vgg import vgg16
-from gbn_keras.models.wide_resnet import wide_resnet
+from gbn_keras.models.wide_lenet import wide_lenet
+from gbn_keras.models.wide_resnet import preact_resnet18, wide_resnet
 
 ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
     "lenet": lenet,
@@ -31,17 +35,23 @@ ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
     "resnet34": resnet34,
     "vgg16": vgg16,
     "wide_resnet": wide_resnet,
+    "wide_lenet": wide_lenet,
+    "preact_resnet18": preact_resnet18,
 }
 
 __all__ = [
     "ARCHITECTURES",
+    "analysis_by_synthesis",
     "backbone",
     "bandnet",
     "convnet",
+    "initialize_as_pytorch",
     "lenet",
+    "preact_resnet18",
     "pretrained",
     "resnet20",
     "resnet34",
     "vgg16",
+    "wide_lenet",
     "wide_resnet",
 ]

@@ -70,6 +70,8 @@ def backbone(
             f"Stored weights are for images with 1 or 3 channels; got {images.shape[-1]}. "
             "Train from nothing, with weights=None or `--weights none`."
         )
+    if weights is not None and normalization == "none":
+        raise InputError("Stored weights need their normalization layers. Pass weights=None.")
     path = None if weights is None else weights_file(name, weights)
 
     features = _unit(plan, _standardised(images), "conv1", "bn1", 64, size=7, stride=2)

@@ -10,7 +10,7 @@ from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.conversion import check_gate_options, choose_layers, convert
 
-NORMALIZATIONS = ("gbn", "bn", "mn")
+NORMALIZATIONS = ("gbn", "bn", "mn", "none")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Blueprint:
         return keras.Input(tuple(map(int, shape)), dtype="float32", name="images")
 
     def normalize(self, features: Tensor, name: str | None = None) -> Tensor:
+        if self.normalization == "none":
+            return features
         return layers.BatchNormalization(
             momentum=0.9, epsilon=1e-5, synchronized=self.synchronized, name=name
         )(features)
@@ -60,6 +62,8 @@ class Blueprint:
 
     def normalized(self, model: keras.Model) -> keras.Model:
         """`model`, or a copy with the normalization that was asked for."""
+        if self.normalization == "none":
+            return model
         if self.normalization == "bn":
             choose_layers(model, self.gated_layers)  # A wrong index is a mistake here too.
             return model

@@ -1,6 +1,6 @@
-"""Wide residual networks (Zagoruyko and Komodakis, 2016)."""
+"""Residual networks that activate before they convolve: wide ones, and PreAct ResNet-18."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import keras
 from keras import layers
@@ -23,9 +23,9 @@ def wide_resnet(
     depth: int = 28,
     width: int = 10,
 ) -> keras.Model:
-    """WRN-`depth`-`width`, which has `depth - 3` normalization layers, for images of any size.
+    """WRN-`depth`-`width` (Zagoruyko and Komodakis, 2016), for images of any size.
 
-    `gbn_keras.models` describes the arguments that all architectures take.
+    It has `depth - 3` normalization layers. `gbn_keras.models` describes the other arguments.
     """
     options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
     plan = Blueprint(f"wrn_{depth}_{width}", input_shape, num_classes, *options)
@@ -33,19 +33,47 @@ def wide_resnet(
     require_count("depth", depth, minimum=10)
     if depth % 6 != 4:
         raise InputError(f"`depth` must be 6n + 4, such as 16, 22 or 28; got {depth}.")
+    widths = [channels * width for channels in (16, 32, 64)]
+    return _network(plan, 16, widths, (depth - 4) // 6, layers.ReLU)
+
+
+def preact_resnet18(
+    input_shape: Sequence[int],
+    num_classes: int,
+    normalization: str = "gbn",
+    num_domains: int = 4,
+    gates: str = "pooled",
+    gated_layers: Iterable[int] | None = None,
+    *,
+    gating: str = "soft",
+    synchronized: bool = False,
+) -> keras.Model:
+    """With softplus, as E-AT and RAMP were published on it, for images of any size.
+
+    `gbn_keras.models` describes the arguments.
+    """
+    options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
+    plan = Blueprint("preact_resnet18", input_shape, num_classes, *options)
+    return _network(plan, 64, (64, 128, 256, 512), 2, lambda: layers.Activation("softplus"))
+
+
+def _network(
+    plan: Blueprint,
+    stem: int,
+    widths: Sequence[int],
+    blocks: int,
+    activation: Callable[[], keras.Layer],
+) -> keras.Model:
+    def activated(features: Tensor) -> Tensor:
+        return activation()(plan.normalize(features))
+
     images = plan.images()
-    features = convolve(images, 16)
-    for stage, channels in enumerate((16, 32, 64)):
-        for block in range((depth - 4) // 6):
-            stride = 2 if stage and not block else 1
-            features = _block(plan, features, channels * width, stride)
-    features = layers.ReLU()(plan.normalize(features))
-    return plan.classifier(images, layers.GlobalAveragePooling2D()(features))
-
-
-def _block(plan: Blueprint, features: Tensor, channels: int, stride: int) -> Tensor:
-    activated = layers.ReLU()(plan.normalize(features))
-    residual = layers.ReLU()(plan.normalize(convolve(activated, channels, stride=stride)))
-    keeps_shape = stride == 1 and features.shape[-1] == channels
-    shortcut = features if keeps_shape else convolve(activated, channels, 1, stride)
-    return layers.Add()([convolve(residual, channels), shortcut])
+    features = convolve(images, stem)
+    for stage, channels in enumerate(widths):
+        for block in range(blocks):
+            stride, inputs = 2 if stage and not block else 1, activated(features)
+            residual = activated(convolve(inputs, channels, stride=stride))
+            keeps_shape = stride == 1 and features.shape[-1] == channels
+            shortcut = features if keeps_shape else convolve(inputs, channels, 1, stride)
+            features = layers.Add()([convolve(residual, channels), shortcut])
+    return plan.classifier(images, layers.GlobalAveragePooling2D()(activated(features)))

@@ -8,9 +8,18 @@ import tomli_w
 
 from gbn_core.errors import InputError
 from training.formats import require_known_format
-from training.recipes.schema import ARCHITECTURES, BACKBONES, FORMAT, NAMED_WEIGHTS, NORMS, Recipe
+from training.recipes.schema import (
+    ARCHITECTURES,
+    BACKBONES,
+    FORMAT,
+    GENERATIVE,
+    NAMED_WEIGHTS,
+    NORMS,
+    Recipe,
+)
 from training.recipes.sweeps import sweep_runs
 from training.recipes.validation import validated
+from training.recipes.variants import keys_for, named_methods, variant_for
 
 __all__ = [
     "Recipe",
@@ -27,7 +36,7 @@ MOST_BYTES = 2**20
 _FOLDER = Path(__file__).parent
 _NAMES = {
     "data": ("mnist-sample",),
-    "model": (*ARCHITECTURES, *BACKBONES),
+    "model": (*ARCHITECTURES, *BACKBONES, GENERATIVE),
     "weights": NAMED_WEIGHTS,
 }
 
@@ -65,6 +74,8 @@ def from_toml(text: str, source: str) -> Recipe:
     require_known_format(source, keys.get("format", FORMAT), FORMAT)
     recipe = validated(keys, f"In {source}, ")
     sweep_runs(recipe)  # A mistake in the last run should not wait for the others.
+    for method in named_methods(recipe):
+        variant_for(recipe, method)
     return recipe
 
 
@@ -77,14 +88,25 @@ def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
 
     A flag for a key of the sweep takes that key out of it.
     """
-    keys = recipe.model_dump(exclude_none=True)
     flags = {name: value for name, value in flags.items() if value is not None}
-    replaced = flags.keys() | (NORMS if flags.keys() & NORMS else ())
+    tables = {}
+    if swept := "method" not in flags and (recipe.sweep or {}).get("method"):
+        # Each run of the sweep takes its table later, so the flags go into the tables now.
+        tables = {
+            method: overridden(recipe, flags | {"method": method}).model_dump(
+                include=set(own), exclude_none=True
+            )
+            for method in swept
+            if (own := keys_for(recipe, method))
+        }
+    else:
+        recipe = variant_for(recipe, flags.get("method", recipe.method))
+    keys = recipe.model_dump(exclude={"with_method"}, exclude_none=True)
+    keys |= {"with_method": tables} if tables else {}
+    replaced = flags.keys() | ((*NORMS, "train_radii") if flags.keys() & NORMS else ())
     sweep = {name: values for name, values in keys.pop("sweep", {}).items() if name not in replaced}
     keys = {name: value for name, value in keys.items() if name not in replaced}
     keys |= {"sweep": sweep} if sweep else {}
-    if flags.get("method", recipe.method) != recipe.method:
-        keys.pop("method_options", None)
     if flags.get("model", BACKBONES[0]) not in BACKBONES:
         keys = {name: value for name, value in keys.items() if name not in ("weights", "stages")}
     if "to_fit" in keys:
@@ -110,15 +132,17 @@ def _anchored(
     """Makes paths absolute, so that the stored recipe works from any folder."""
 
     def absolute(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: absolute(name, each) for name, each in value.items()}
         is_name = value in _NAMES.get(key, ())
         if folder is None or key not in only or not isinstance(value, str) or is_name:
             return value
         path = folder / Path(value).expanduser()
         return str(path.resolve()) if path.exists() else value
 
-    options = {key: absolute(key, value) for key, value in recipe.method_options.items()}
-    paths = {key: absolute(key, getattr(recipe, key)) for key in _NAMES}
+    keys = (*_NAMES, "method_options", "with_method")
+    paths = {key: absolute(key, getattr(recipe, key)) for key in keys}
     sweep = recipe.sweep and {
         key: [absolute(key, value) for value in values] for key, values in recipe.sweep.items()
     }
-    return recipe.model_copy(update={**paths, "method_options": options, "sweep": sweep})
+    return recipe.model_copy(update={**paths, "sweep": sweep})

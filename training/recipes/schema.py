@@ -9,19 +9,24 @@ from export.arguments import convention_of
 
 FORMAT = 1
 NORMS = ("l1", "l2", "linf")
-SUITES = ("none", "pgd", "quick", "standard", "standard-4", "paper")
-ARCHITECTURES = ("lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet")
+SUITES = ("none", "pgd", "quick", "standard", "standard-4", "paper", "paper-full")
+ARCHITECTURES = (
+    "lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet", "wide_lenet",
+    "preact_resnet18",
+)  # fmt: skip
+GENERATIVE = "analysis_by_synthesis"
 BACKBONES = ("resnet18", "resnet50")
 NAMED_WEIGHTS = ("imagenet", "none", "auto")
 PRECISIONS = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
 
 Norm = Literal["l1", "l2", "linf"]
+ScheduleName = Literal["constant", "one-cycle", "cosine", "thirds", "plateau"]
 Fitted = Literal["epochs", "train_examples", "validate_every", "examples"]
 
 
 def is_drawn(model: str) -> bool:
     """Whether a recipe's `model` names an architecture, and not a file to fine-tune."""
-    return model in (*ARCHITECTURES, *BACKBONES)
+    return model in (*ARCHITECTURES, *BACKBONES, GENERATIVE)
 
 
 def parse_radius(value: Any) -> float:
@@ -82,6 +87,8 @@ class Recipe(BaseModel):
     gating: Literal["soft", "hard"] = "soft"
     gated_layers: list[int] | None = None
     synchronized: bool = False
+    batch_norm: bool = True
+    initializer: Literal["keras", "pytorch"] = "keras"
 
     scale: Annotated[float, Field(gt=0)] | None = None
     mean: float | list[float] | None = None
@@ -94,15 +101,18 @@ class Recipe(BaseModel):
     l2: Radius | None = None
     linf: Annotated[float, BeforeValidator(parse_linf_radius)] | None = None
     train_norms: Annotated[list[Norm], Field(min_length=1)] | None = None
+    train_radii: dict[Norm, Radius] | None = None
 
     method: str = "gbn"
     attack: Literal["pgd", "apgd"] | None = None
     steps: Count | dict[Norm, Count] = 10
     step_sizes: dict[Norm, Radius] | None = None
     random_start: bool | Annotated[float, Field(ge=0, le=1)] | None = None
+    sphere_start: bool = False
     early_stop: bool | None = None
     warmup_epochs: Annotated[float, Field(ge=0)] = 0.0
-    schedule: Literal["constant", "one-cycle", "cosine", "thirds", "plateau"] = "constant"
+    schedule: ScheduleName | list[list[float]] = "constant"
+    patience: Count = 5
     averaging: Annotated[float, Field(ge=0, lt=1)] = 0.0
     keep_best: bool = False
     method_options: dict[str, bool | int | float | str] = {}
@@ -113,16 +123,20 @@ class Recipe(BaseModel):
     learning_rate: Annotated[float, Field(gt=0)] = 0.001
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.8
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    kernel_penalty: Annotated[float, Field(ge=0)] = 0.0
     precision: Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"] = "auto"
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 3.0
     validate_every: Count | None = None
     minutes: Annotated[float, Field(gt=0)] | None = None
     to_fit: list[Fitted] | None = None
 
-    suite: Literal["none", "pgd", "quick", "standard", "standard-4", "paper"] = "quick"
+    suite: Literal["none", "pgd", "quick", "standard", "standard-4", "paper", "paper-full"] = (
+        "quick"
+    )
     examples: Count = 200
 
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None
+    with_method: dict[str, dict[str, Any]] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -131,10 +145,11 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _trains_on_its_own_norms(self) -> Self:
-        if missing := set(self.train_norms or ()) - self.radii.keys():
-            raise ValueError(
-                f"train_norms names {', '.join(sorted(missing))}, which has no radius; give it one"
-            )
+        for key in ("train_norms", "train_radii"):
+            if missing := set(getattr(self, key) or ()) - self.radii.keys():
+                raise ValueError(
+                    f"{key} names {', '.join(sorted(missing))}, which has no radius; give it one"
+                )
         return self
 
     @model_validator(mode="after")
@@ -163,8 +178,9 @@ class Recipe(BaseModel):
 
     @property
     def training_radii(self) -> dict[str, float]:
-        chosen = self.train_norms or NORMS
-        return {norm: radius for norm, radius in self.radii.items() if norm in chosen}
+        chosen, radii = self.train_norms or NORMS, dict[Any, float](self.radii)
+        radii.update(self.train_radii or {})
+        return {norm: radius for norm, radius in radii.items() if norm in chosen}
 
     def with_steps_scaled_from(self, before: "Recipe") -> Self:
         """If only the radii have changed since `before`, the step sizes follow them."""

@@ -9,6 +9,7 @@ from typing import Any
 from gbn_core.errors import InputError
 from training.recipes.schema import Recipe
 from training.recipes.validation import validated
+from training.recipes.variants import variant_for
 
 MOST_RUNS = 1000
 LONGEST_NAME = 80
@@ -16,7 +17,7 @@ LONGEST_NAME = 80
 
 def sweep_runs(recipe: Recipe) -> dict[str, Recipe]:
     """Each run's recipe, by the name of its folder."""
-    sweep, keys = recipe.sweep or {}, recipe.model_dump(exclude={"sweep"}, exclude_none=True)
+    sweep = recipe.sweep or {}
     if "sweep" in sweep:
         raise InputError("A sweep cannot list sweeps. Take `sweep` out of its table.")
     count = math.prod(map(len, sweep.values()))
@@ -27,9 +28,10 @@ def sweep_runs(recipe: Recipe) -> dict[str, Recipe]:
         chosen = dict(zip(sweep, values, strict=True))
         label = "-".join(f"{key}={_plain(value)}" for key, value in chosen.items())
         name = f"{number:0{len(str(count))}}-{label}"[:LONGEST_NAME]
-        is_other_method = chosen.get("method", recipe.method) != recipe.method
-        merged: dict[str, Any] = keys | ({"method_options": {}} if is_other_method else {}) | chosen
-        runs[name] = validated(merged, "In the sweep, ").with_steps_scaled_from(recipe)
+        method = validated({"method": chosen.get("method", recipe.method)}, "In the sweep, ").method
+        variant = variant_for(recipe, method)
+        keys = variant.model_dump(exclude={"sweep"}, exclude_none=True)
+        runs[name] = validated(keys | chosen, "In the sweep, ").with_steps_scaled_from(variant)
     return runs
 
 

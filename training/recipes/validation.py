@@ -1,12 +1,12 @@
 """Checks a recipe's keys, and explains the first mistake."""
 
 import difflib
-from typing import Any
+from typing import Any, get_args
 
 import pydantic
 
 from gbn_core.errors import InputError
-from training.recipes.schema import Recipe
+from training.recipes.schema import Recipe, ScheduleName
 
 
 def validated(keys: dict[str, Any], place: str) -> Recipe:
@@ -29,6 +29,11 @@ def _explain(problems: list[Any]) -> str:
         return "sweep must be a table that gives each of its keys a list of values, not empty."
     if key in ("mean", "std"):
         return f"{key} must be a number, or a list of one for each channel."
+    if key == "schedule":
+        names = ", ".join(get_args(ScheduleName))
+        return f"schedule must be one of {names}, or a list of [epoch, factor] points."
+    if key == "with_method":
+        return "with_method must hold a table of keys for each method, as in [with_method.msd]."
     if key == "steps":
         return "steps must be a positive integer, or a table of them for l1, l2 and linf."
     return f"{key} {problem['msg'].removeprefix('Input ')}; got {problem['input']!r:.80}."

@@ -20,7 +20,7 @@ from gbn_keras.models.imagenet_weights import WeightsUnavailable, weights_file
 from training.cluster import Cluster
 from training.data import Data
 from training.recipes import Recipe
-from training.recipes.schema import BACKBONES, is_drawn
+from training.recipes.schema import BACKBONES, GENERATIVE, is_drawn
 
 _METHOD_KEYS = {field.name for field in dataclasses.fields(Method)}
 
@@ -87,8 +87,27 @@ def make_classifier(
     recipe: Recipe, method: Method, data: Data, start: LoadedModel | None
 ) -> keras.Model:
     """Under Keras's global dtype policy, if it is new."""
+    # A backbone or a file keeps its own weights and layers.
+    if recipe.model not in gbn.models.ARCHITECTURES:
+        recipe = recipe.model_copy(update={"batch_norm": True, "initializer": "keras"})
+    if not recipe.batch_norm and method.normalization != "bn":
+        raise InputError(f"The method {recipe.method} needs normalization. Leave out batch_norm.")
+    if recipe.model == GENERATIVE:
+        return gbn.models.analysis_by_synthesis(data.image_shape, len(data.class_names))
+    classifier = _normalized(recipe, method, data, start)
+    if recipe.initializer == "pytorch":
+        gbn.models.initialize_as_pytorch(classifier)
+    for weight in classifier.trainable_weights if recipe.kernel_penalty else ():
+        if weight.name == "kernel" and weight.regularizer is None:
+            weight.regularizer = keras.regularizers.L2(recipe.kernel_penalty / 2)
+    return classifier
+
+
+def _normalized(
+    recipe: Recipe, method: Method, data: Data, start: LoadedModel | None
+) -> keras.Model:
     options: dict[str, Any] = {
-        "normalization": method.normalization,
+        "normalization": method.normalization if recipe.batch_norm else "none",
         "num_domains": method.num_domains(gbn.ThreatModel(**recipe.training_radii)),
         "gates": recipe.gates,
         "gated_layers": recipe.gated_layers,

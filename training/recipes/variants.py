@@ -1,0 +1,31 @@
+"""A `[with_method.NAME]` table holds the keys that change when the method is that one."""
+
+from typing import Any
+
+from gbn_core.errors import InputError
+from training.recipes.schema import NORMS, Recipe
+from training.recipes.validation import validated
+
+# Runs of one recipe must stay comparable, and a table must not choose among the tables.
+_FIXED = ("format", "data", *NORMS, "method", "sweep", "with_method")
+
+
+def keys_for(recipe: Recipe, method: Any) -> dict[str, Any]:
+    """A table's name may list several methods. The later table wins."""
+    tables = (recipe.with_method or {}).items()
+    return {key: table[key] for names, table in tables if method in names.split() for key in table}
+
+
+def variant_for(recipe: Recipe, method: Any) -> Recipe:
+    """The recipe as it stands for that method, without the tables."""
+    own = keys_for(recipe, method)
+    if fixed := own.keys() & _FIXED:
+        raise InputError(f"with_method cannot change {min(fixed)}. Give it outside the tables.")
+    keys = recipe.model_dump(exclude={"with_method"}, exclude_none=True)
+    if method != recipe.method:
+        keys |= {"method": method, "method_options": {}}
+    return validated(keys | own, f"In with_method.{method}, " if own else "")
+
+
+def named_methods(recipe: Recipe) -> list[str]:
+    return [method for names in recipe.with_method or () for method in names.split()]
