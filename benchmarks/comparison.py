@@ -1,105 +1,170 @@
-"""Trains methods on MNIST with one architecture and one budget of passes. It can be resumed.
+"""Every method on MNIST: one architecture, one budget of passes, and equal tuning.
 
-Those that do best on validation images, under the quick suite, are trained with more seeds.
+Repeat the command to go on. Finished trials, figures and weights are kept beside --results, so
+another machine can continue, and a newer suite attacks the same weights without training.
 """
 
 import argparse
+import itertools
 import json
 import math
+import shutil
 from pathlib import Path
+from typing import Any
 
 import gbn_keras as gbn
 from benchmarks import plain_twin
+from benchmarks.comparison_table import comparison_table
+from benchmarks.measurements import Results
 from benchmarks.models import PAPER_THREAT
 from benchmarks.passes import passes_per_image
 from export.loading import load_model
-from training import compare, run
+from gbn_core.destination import staged
+from gbn_keras.evaluation.suites import SUITES
+from training import run
 from training.data import hold_out, load_data
 from training.recipes import Recipe, to_toml
 from training.runs.assembly import make_method
 
-VALIDATION_IMAGES, TRAINING_IMAGES = 300, 59_700
-LEADERS, SEEDS = 2, 3
+Keys = dict[str, Any]
+
+VALIDATION_IMAGES, LEADERS, SEEDS = 300, 3, 3
+TRIAL_SHARE, RATES = 0.25, (0.003, 0.01)
 # In ten steps of the default size, PGD is weak in l1.
-PGD: dict[str, object] = {"step_sizes": {"l1": 4.0, "l2": 0.4, "linf": 0.05}}
-SETTINGS: dict[str, dict[str, object]] = {
-    "avg": PGD,
-    "max": PGD,
-    # Each of its steps serves only one norm.
-    "msd": {**PGD, "steps": 20},
-    "eat": {},
-    "ramp": {},
-    "mn": PGD,
-    "mbn": PGD,
-    "gbn": PGD,
-    "gbn-hardened": {},
-    plain_twin.NAME: {},
+LONG_STEPS = {"l1": 4.0, "l2": 0.4, "linf": 0.05}
+ATTACKS: list[Keys] = [
+    {"attack": "pgd", "step_sizes": LONG_STEPS},
+    {"attack": "apgd"},
+    {"attack": "hardened", "random_start": True},
+]
+# A method whose attack is its definition has as many trials, of that attack's strength.
+REACHES: list[Keys] = [{"method_options": {"reach": each}} for each in (0.75, 1.0, 1.5)]
+OWN_ATTACKS: dict[str, list[Keys]] = {
+    "vanilla": [{"batch_size": each} for each in (32, 64, 128)],
+    "msd": [
+        {"steps": steps, "method_options": {"keep_highest": True}, "step_sizes": sizes}
+        for steps, sizes in (
+            (20, LONG_STEPS),
+            (50, {"l1": 1.6, "l2": 0.2, "linf": 0.02}),
+            (100, {"l1": 0.8, "l2": 0.1, "linf": 0.01}),
+        )
+    ],
+    "pat": [{"method_options": {"bound": each}} for each in (0.25, 0.5, 1.0)],
+    "fast": REACHES,
+    "gbn-fast": REACHES,
+}
+AS_TOLD = {"method_options": {"shrink": False, "quiet": False}}
+ENTRANTS: dict[str, Keys] = {
+    **{name: {"method": name} for name in ("vanilla", "pat", "avg", "max", "msd", "mn", "mbn")},
+    **{f"pgd-{norm}": {"method": "pgd", "train_norms": [norm]} for norm in PAPER_THREAT.norms},
+    "trades": {"method": "trades", "train_norms": ["linf"]},
+    **{name: {"method": name} for name in ("gbn", "eat", "ramp", "gbn-fast", "fast")},
+    **{name: {"method": name, **AS_TOLD} for name in ("gbn-hardened", plain_twin.NAME)},
 }
 
 
-def recipe_for(method: str, model: str, budget: int) -> Recipe:
-    """The fewest whole epochs that spend the budget, on as many images as it then allows."""
-    keys = {"method": method, "model": model, **SETTINGS[method]}
-    images = budget / passes_per_image(make_method(Recipe.model_validate(keys)), PAPER_THREAT)
-    epochs = math.ceil(images / TRAINING_IMAGES)
+def trials_of(name: str) -> list[Keys]:
+    options = itertools.product(OWN_ATTACKS.get(name, ATTACKS), RATES)
+    return [{**ENTRANTS[name], **attack, "learning_rate": rate} for attack, rate in options]
+
+
+def recipe_for(keys: Keys, passes: float, available: int) -> Recipe:
+    """The fewest whole epochs that spend the passes, on as many images as they then allow."""
+    recipe = Recipe.model_validate(keys)
+    threat = gbn.ThreatModel(**recipe.training_radii)
+    images = passes / passes_per_image(make_method(recipe), threat)
+    epochs = math.ceil(images / available)
+    lengths = {"epochs": epochs, "train_examples": int(images / epochs), "validate_every": epochs}
+    shared = {"warmup_epochs": epochs / 5, "schedule": "one-cycle", "suite": "none", "examples": 1}
     return Recipe.model_validate(
-        {
-            **keys,
-            "data": "mnist",
-            "epochs": epochs,
-            "train_examples": int(images / epochs),
-            "validation_examples": VALIDATION_IMAGES,
-            "warmup_epochs": epochs / 5,
-            "learning_rate": 0.003,
-            "schedule": "one-cycle",
-            "suite": "standard",
-            "examples": 300,
-        }
+        keys | lengths | shared | {"validation_examples": VALIDATION_IMAGES}
     )
 
 
-def trained(method: str, seed: int, arguments: argparse.Namespace) -> Path:
-    recipe, folder = arguments.out / f"{method}.toml", arguments.out / f"{method}-{seed}"
-    if not recipe.exists():
-        recipe.write_text(to_toml(recipe_for(method, arguments.model, arguments.passes)))
-    flags = ["--data", arguments.data, "--seed", str(seed), "--out", str(folder), "--resume"]
-    if not (folder / "report.json").exists() and (status := run.main([str(recipe), *flags])):
-        raise SystemExit(status)
-    return folder
+class Comparison:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.results = arguments, Results(arguments.results)
+        data = load_data(arguments.data)
+        self.available = len(data.train) - VALIDATION_IMAGES
+        # Settings and leaders are chosen on runs of seed 0, which did not train on these.
+        self.validation = hold_out(data.train, VALIDATION_IMAGES, seed=0)[1]
+        self.test = data.test.take(slice(arguments.examples))
+
+    def trained(self, label: str, keys: Keys, share: float) -> Path:
+        arguments = self.arguments
+        keys = keys | {"model": arguments.model}
+        recipe, folder = arguments.out / f"{label}.toml", arguments.out / label
+        recipe.write_text(to_toml(recipe_for(keys, share * arguments.passes, self.available)))
+        flags = ["--data", arguments.data, "--out", str(folder), "--resume"]
+        if status := run.main([str(recipe), *flags]):
+            raise SystemExit(status)
+        return folder / "model.keras"
+
+    def validation_union(self, model: Path) -> float:
+        images, labels = self.validation.images(slice(None)), self.validation.labels
+        report = gbn.evaluate(load_model(model).function, images, labels, PAPER_THREAT, "quick")
+        return float(report.union or 0)
+
+    def tuned(self, name: str) -> Keys:
+        def trial(number: int, keys: Keys) -> dict[str, Any]:
+            model = self.trained(f"{name}-trial-{number}", keys, TRIAL_SHARE)
+            return {"keys": keys, "union": self.validation_union(model)}
+
+        trials = enumerate(trials_of(name))
+        found = [self.results.get(f"trial/{name}/{each[0]}", trial, *each) for each in trials]
+        return dict(max(found, key=lambda each: each["union"])["keys"])
+
+    def weights(self, name: str, seed: int) -> Path:
+        kept = self.arguments.results.with_suffix("") / f"{name}-{seed}.keras"
+        if not kept.exists():
+            model = self.trained(kept.stem, self.tuned(name) | {"seed": seed}, 1)
+            with staged(kept) as draft:
+                shutil.copyfile(model, draft)
+        return kept
+
+    def judge(self, name: str, seed: int) -> None:
+        def verdicts() -> dict[str, Any]:
+            classifier = load_model(self.weights(name, seed)).function
+            images, labels = self.test.images(slice(None)), self.test.labels
+            report = gbn.evaluate(classifier, images, labels, PAPER_THREAT, "standard")
+            # A digit for each image, for the paired tests.
+            survives = {n: "".join(map(str, 1 * each)) for n, each in report.survives.items()}
+            return {"clean": report.clean, "survives": survives, "warnings": report.warnings}
+
+        self.results.get(f"test/{SUITES['standard'].version}/{name}/{seed}", verdicts)
+
+    def carry_out(self, names: list[str]) -> None:
+        unions = {}
+        for name in names:
+            model = self.weights(name, 0)
+            unions[name] = self.results.get(f"validation/{name}", self.validation_union, model)
+            self.judge(name, 0)
+        is_whole = unions.keys() == ENTRANTS.keys()
+        leaders = sorted(unions, key=lambda name: -unions[name])[:LEADERS] if is_whole else []
+        for name, seed in itertools.product(leaders, range(1, SEEDS)):
+            self.judge(name, seed)
 
 
-def validation_union(folder: Path, data: str) -> float:
-    """Of a run with seed 0."""
-    if not (path := folder / "validation.json").exists():
-        _, held = hold_out(load_data(data).train, VALIDATION_IMAGES, seed=0)
-        classifier, images = load_model(folder).function, held.images(slice(None))
-        report = gbn.evaluate(classifier, images, held.labels, PAPER_THREAT, "quick")
-        path.write_text(json.dumps(report.to_dict()))
-    return float(json.loads(path.read_text())["union"])
-
-
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="mnist", help="all of MNIST, in any form of --data")
     parser.add_argument("--model", default="lenet", choices=gbn.models.ARCHITECTURES)
-    parser.add_argument("--passes", type=int, default=12_000_000)
-    parser.add_argument("--only", nargs="+", choices=SETTINGS, help="these, with one seed")
-    parser.add_argument("--seed", type=int, default=0, help="that seed, for --only")
-    parser.add_argument("--out", type=Path, default=Path("runs/comparison"))
+    parser.add_argument("--passes", type=int, default=12_000_000, help="for each model")
+    parser.add_argument("--examples", type=int, default=1000, help="test images")
+    parser.add_argument("--only", nargs="+", choices=ENTRANTS, help="these, with one seed")
+    parser.add_argument("--results", type=Path, default=Path("runs/comparison/results.json"))
+    parser.add_argument("--out", type=Path, default=Path("runs/comparison"), help="for the runs")
     arguments = parser.parse_args()
-    if arguments.seed and not arguments.only:
-        parser.error("--seed needs --only")
     arguments.out.mkdir(parents=True, exist_ok=True)
     gbn.methods.METHODS[plain_twin.NAME] = plain_twin.PlainTwin
-    folders, unions = [], {}
-    for method in arguments.only or SETTINGS:
-        folders.append(trained(method, arguments.seed, arguments))
-        if arguments.seed == 0:
-            unions[method] = validation_union(folders[-1], arguments.data)
-    leaders = [] if arguments.only else sorted(unions, key=lambda name: -unions[name])[:LEADERS]
-    folders += [trained(method, seed, arguments) for method in leaders for seed in range(1, SEEDS)]
-    return compare.main([*map(str, folders), "--format", "markdown"])
+    comparison = Comparison(arguments)
+    settings = {key: getattr(arguments, key) for key in ("model", "passes", "examples")}
+    settings["training_images"] = comparison.available
+    if (stored := comparison.results.get("settings", lambda: settings)) != settings:
+        parser.error(f"{arguments.results} was made with {json.dumps(stored)}. Choose another.")
+    comparison.carry_out(arguments.only or list(ENTRANTS))
+    print(comparison_table(comparison.results.known))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

@@ -5,7 +5,8 @@
     KERAS_BACKEND=jax python -m benchmarks.on_jax time --folder gpu
     KERAS_BACKEND=jax python -m benchmarks.on_jax train --folder gpu --epochs 60
 
-Repeat `train` until it says that it has finished. Each call stops within `--minutes`.
+Repeat `train` until it says that it has finished. Each call stops within `--minutes`, and
+leaves `state.npz` (32 MiB) for the next.
 """
 
 import argparse

@@ -36,8 +36,8 @@ PHASES = {
     "starting": ("", 8.0),
     "mid-epoch": ("checkpoints/.partial-*", 0.7),
     "mid-write": ("checkpoints/.partial-*", 0.0),
-    "exporting": (".partial-*/*", 0.05),
-    "evaluating": ("evaluation/*.npz", 0.3),
+    "exporting": (".partial-*/*model*", 0.05),
+    "evaluating": ("record.sqlite*", 3.0),
 }
 
 

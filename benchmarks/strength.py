@@ -5,7 +5,7 @@ import dataclasses
 import json
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from tabulate import tabulate
 import gbn_keras as gbn
 from benchmarks import models
 from benchmarks.linear import linear_problem
+from benchmarks.measurements import Results
 from gbn_keras.evaluation.suites import autoattack
 
 CONVEX_RADII = {"linf": 0.15, "l2": 1.0, "l1": 4.0}
@@ -31,22 +32,6 @@ class Row(NamedTuple):
     ours: float
     reference: float | None
     limit: float | None
-
-
-class Results:
-    """Remembers each measurement in a file, so that the benchmark can be resumed."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
-        self.known = json.loads(path.read_text()) if path and path.exists() else {}
-
-    def get(self, key: str, measure: Callable[..., Any], *arguments: Any) -> Any:
-        if key not in self.known:
-            self.known[key] = measure(*arguments)
-            print(f"{key}: {self.known[key]}", file=sys.stderr, flush=True)
-            if self.path:
-                self.path.write_text(json.dumps(self.known, indent=1, sort_keys=True) + "\n")
-        return self.known[key]
 
 
 def standard_result(classifier: keras.Model, data: Any, norm: str, radius: float) -> dict[str, Any]:
@@ -126,6 +111,7 @@ def with_reference(folder: Path, cifar10: str | None, results: Results) -> Itera
         result = results.get(
             f"standard/{name}/{norm}", standard_result, classifier, data, norm, radius
         )
+        results.get(f"autoattack/{name}/{norm}", dict, row)
         check = f"{name} {norm} {radius:.3g}"
         yield Row(check, row["examples"], result["standing"], row["robust"], row["robust"] + 1)
 

@@ -1,18 +1,18 @@
 """Times the suites against version 4 and AutoAttack, each in a new process, compiling included."""
 
 import argparse
+import itertools
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from tabulate import tabulate
-
 import gbn_keras as gbn
 from benchmarks import models
-from benchmarks.strength import CONVEX_RADII, Results
+from benchmarks.measurements import Results
+from benchmarks.strength import CONVEX_RADII
+from benchmarks.tables import suite_times
 
 DIGITS = models.PAPER_THREAT.radii
 SUITES = ("standard-4", "standard", "quick")
@@ -30,8 +30,10 @@ SUBJECTS = {
     "mnist_trades": Subject("mnist_trades", slice(50), DIGITS),
     "gated_lenet": Subject("gated_lenet", slice(100), DIGITS),
     # The suites were shaped on the first 300.
-    "pretrained": Subject("pretrained", slice(300, 400), DIGITS),
-    "photos": Subject("photos", slice(30), {"l1": 12, "l2": 0.5, "linf": 8 / 255}),
+    "pretrained-mnist": Subject("pretrained-mnist", slice(300, 400), DIGITS),
+    "pretrained-cifar10": Subject(
+        "pretrained-cifar10", slice(30), {"l1": 12, "l2": 0.5, "linf": 8 / 255}
+    ),
 }
 RACES = {
     name: SUBJECTS[name]._replace(rows=slice(50)) for name in ("mnist_convex", "cifar10_cnn_a")
@@ -39,12 +41,8 @@ RACES = {
 
 
 def measure(subject: Subject, suite: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    import keras
-
-    if subject.model == "pretrained":
-        classifier = gbn.models.pretrained("mnist")
-    elif subject.model == "photos":
-        classifier = keras.saving.load_model(arguments.photo_model)
+    if subject.model.startswith("pretrained-"):
+        classifier = gbn.models.pretrained(subject.model.removeprefix("pretrained-"))
     else:
         classifier = models.reference_model(arguments.reference, subject.model)
     source = arguments.cifar10 if classifier.input_shape[-1] == 3 else "mnist-sample"
@@ -69,27 +67,10 @@ def in_a_new_process(*given: Any) -> dict[str, Any]:
         return process.submit(measure, *given).result()
 
 
-def table(rows: dict[str, dict[str, Any]]) -> str:
-    def cell(result: dict[str, Any]) -> str:
-        return f"{' / '.join(map(str, result['left'].values()))} in {result['seconds']:.0f} s"
-
-    suites = list(next(iter(rows.values())))
-    cells = [
-        [name, row[suites[0]]["images"], *map(cell, row.values())] for name, row in rows.items()
-    ]
-    totals = [
-        f"{sum(sum(row[suite]['left'].values()) for row in rows.values())} in "
-        f"{np.sum([row[suite]['seconds'] for row in rows.values()]):.0f} s"
-        for suite in suites
-    ]
-    return tabulate([*cells, ["All", "", *totals]], ["Model", "Images", *suites], "github")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reference", type=Path, help="the folder of reference models")
     parser.add_argument("--cifar10", required=True, metavar="NPZ")
-    parser.add_argument("--photo-model", required=True, help="a .keras file trained on CIFAR-10")
     parser.add_argument("--results", type=Path, metavar="JSON", help="keeps and resumes the times")
     arguments = parser.parse_args()
     results = Results(arguments.results)
@@ -97,14 +78,9 @@ def main() -> None:
         ("suites", SUBJECTS, SUITES),
         ("peer", RACES, ("autoattack", "standard")),
     ):
-        rows = {
-            name: {
-                s: results.get(f"{kind}/{name}/{s}", in_a_new_process, subject, s, arguments)
-                for s in suites
-            }
-            for name, subject in subjects.items()
-        }
-        print(table(rows), end="\n\n")
+        for (name, subject), suite in itertools.product(subjects.items(), suites):
+            results.get(f"{kind}/{name}/{suite}", in_a_new_process, subject, suite, arguments)
+        print(suite_times(results.known, kind, suites), end="\n\n")
 
 
 if __name__ == "__main__":

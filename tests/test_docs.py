@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
+from benchmarks.tables import PAGES, RESULTS, rebuilt
 from tests.helpers import ROOT
 from training.data import load_data
 from training.recipes import Recipe, from_toml, overridden, read_recipe
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("gbn_keras/**/*.md")]
 SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 
 
@@ -120,6 +120,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_tables_are_those_of_the_stored_results(page):
+    """`python -m benchmarks.tables` rebuilds them."""
+    assert rebuilt(page.read_text()) == page.read_text()
+
+
+def test_the_index_lists_every_result():
+    listed = re.findall(r"(?m)^\| `(\S+\.json)`", (RESULTS / "README.md").read_text())
+    assert sorted(listed) == sorted(path.name for path in RESULTS.glob("*.json"))
 
 
 def test_every_public_name_is_in_the_manual():

@@ -149,6 +149,10 @@ def test_the_suites_hold_the_attacks_that_they_promise():
     assert set(names("paper", "l1")) == {"pgd", "bba"} | gate_aware
     assert set(names("paper", "l2")) == {"pgd", "cw", "gaussian-noise", "boundary"} | gate_aware
     assert {"fgsm", "mi-fgsm", "spsa", "nattack", "autoattack"} < set(names("paper", "linf"))
+    assert names("paper-full", "l2") == names("paper", "l2")
+    assert not any(
+        each.most_examples for each in suites.SUITES["paper-full"].stages("l2", 2, victim)
+    )
     for norm in ("l1", "l2", "linf"):
         assert {
             "apgd-ce",

@@ -286,10 +286,17 @@ def test_schedules_follow_their_formulas(schedule, formula):
     np.testing.assert_allclose(rates, formula((np.arange(6) + 0.5) / 6), rtol=1e-4)
 
 
-def test_a_plateau_drops_the_rate_after_five_stalled_epochs():
-    model = compiled(dense_net(), Vanilla(schedule="plateau"), LINF, rate=1e-9)
-    _, rates = weights_by_step(model, epochs=7, validation_data=batch(8))
-    np.testing.assert_allclose(rates[::2], [1e-9] * 6 + [1e-10], rtol=1e-4)
+def test_a_schedule_of_points_joins_them_and_can_jump():
+    points = [[0, 0], [1, 1], [2, 0.5], [2, 0.1]]
+    _, rates = weights_by_step(compiled(dense_net(), Vanilla(schedule=points), rate=1.0), epochs=3)
+    np.testing.assert_allclose(rates, [0.25, 0.75, 0.875, 0.625, 0.1, 0.1], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("options", "stalled"), [({}, 5), ({"patience": 2}, 2)])
+def test_a_plateau_drops_the_rate_after_its_stalled_epochs(options, stalled):
+    model = compiled(dense_net(), Vanilla(schedule="plateau", **options), LINF, rate=1e-9)
+    _, rates = weights_by_step(model, epochs=stalled + 2, validation_data=batch(8))
+    np.testing.assert_allclose(rates[::2], [1e-9] * (stalled + 1) + [1e-10], rtol=1e-4)
 
 
 def test_keep_best_restores_the_epoch_with_the_best_union():

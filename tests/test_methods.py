@@ -135,6 +135,13 @@ def test_hardened_gbn_starts_half_of_its_linf_attacks_at_the_image():
     assert starts(quiet=False).min() > 0.5
 
 
+def test_a_rival_can_have_the_attacks_of_hardened_gbn():
+    for norm in THREAT.norms:
+        own = methods.HardenedGBN().training_attack(norm)
+        assert methods.AVG(attack="hardened").training_attack(norm) == own
+        assert methods.AVG().training_attack(norm) != own
+
+
 @pytest.mark.parametrize(
     ("method", "gradients", "forwards"),
     [(methods.MAX(steps=2), 3 * 2 + 2, 3), (methods.MSD(steps=2), 2 + 1, 2 * 3)],

@@ -5,37 +5,44 @@ import json
 
 import numpy as np
 import onnxruntime
+import pytest
 from PIL import Image
 
 import export.run
 import gbn_keras as gbn
+from benchmarks.tables import RESULTS
 from gbn_core.locating import pretrained_file
 from gbn_keras.evaluation.evaluate import data_digest
 from gbn_keras.evaluation.suites import SUITES
+from gbn_keras.layers.inspection import gated_layers
 from tests.commands.tools import refused, report
-from tests.helpers import ROOT, classes
+from tests.helpers import classes
 from training import evaluate, predict
 from training.data import load_data
 
-PUBLISHED = ROOT / "benchmarks" / "results" / "pretrained-mnist"
+
+def published(name):
+    return json.loads((RESULTS / f"pretrained-{name}.json").read_text())
 
 
-def test_the_published_figures_are_of_this_file_and_the_current_suite():
-    content, published = pretrained_file("mnist").read_bytes(), report(PUBLISHED)
-    assert len(content) <= 5_000_000
-    card = pretrained_file("mnist").with_suffix(".md").read_text()
+@pytest.mark.parametrize(("name", "most_bytes"), [("mnist", 5e6), ("cifar10", 12e6)])
+def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most_bytes):
+    content, figures = pretrained_file(name).read_bytes(), published(name)
+    assert len(content) <= most_bytes
+    card = pretrained_file(name).with_suffix(".md").read_text()
     assert hashlib.sha256(content).hexdigest() in card
-    assert f"{100 * published['union']:.1f}" in card
-    assert (published["suite"], published["suite_version"]) == (
-        "standard",
-        SUITES["standard"].version,
-    )
-    test = load_data("mnist-sample").test
-    test = test.take(slice(published["examples"]))
+    assert f"{100 * figures['union']:.1f}" in card
+    assert (figures["suite"], figures["suite_version"]) == ("standard", SUITES["standard"].version)
+    assert gated_layers(gbn.models.pretrained(name))
+
+
+def test_the_digit_model_has_its_published_clean_accuracy():
+    figures = published("mnist")
+    test = load_data("mnist-sample").test.take(slice(figures["examples"]))
     images = test.images(slice(None))
-    assert published["data_digest"] == data_digest(images, test.labels.astype("int32"))
+    assert figures["data_digest"] == data_digest(images, test.labels.astype("int32"))
     clean = np.mean(classes(gbn.models.pretrained("mnist"), images) == test.labels)
-    assert clean == published["clean"]
+    assert clean == figures["clean"]
 
 
 def test_the_commands_take_it_by_name(tmp_path, capsys):

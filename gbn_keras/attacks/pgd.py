@@ -90,6 +90,16 @@ class PGDFromSphere(PGD):
         return self.geometry.sample(problem.images, problem.radius, seed)
 
 
+@dataclass(frozen=True, kw_only=True)
+class QuietPGD(PGD):
+    """Half of the examples start at the image, and the rest in noise of a random size."""
+
+    def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
+        draw = backend.uniform(ops.shape(problem.radius), backend.fold_seed(seed, 0))
+        radius = ops.relu(2 * draw - 1) * problem.radius
+        return super().start(network, problem._replace(radius=radius), seed)
+
+
 @backend.fused
 def _projected_step(
     norm: type[Norm],

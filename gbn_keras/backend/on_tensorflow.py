@@ -182,11 +182,14 @@ def call_host(
 
     @tf.custom_gradient
     def call(inputs: tf.Tensor) -> tuple[tf.Tensor, Function]:
-        def backward(upstream: tf.Tensor) -> tf.Tensor:
+        # Outside a graph, TensorFlow also asks about any variables that `function` has read.
+        def backward(upstream: tf.Tensor, variables: Sequence[tf.Variable] = ()) -> Any:
             if gradient is None:
-                return tf.zeros_like(inputs)
-            found = tf.numpy_function(gradient, [inputs, upstream], tf.float32)
-            return tf.ensure_shape(found, inputs.shape)
+                found = tf.zeros_like(inputs)
+            else:
+                found = tf.numpy_function(gradient, [inputs, upstream], tf.float32)
+            found = tf.ensure_shape(found, inputs.shape)
+            return (found, [None] * len(variables)) if variables else found
 
         outputs = tf.numpy_function(function, [inputs], tf.float32)
         return tf.ensure_shape(outputs, [inputs.shape[0], width]), backward

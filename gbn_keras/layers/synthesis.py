@@ -30,6 +30,8 @@ class Synthesis(keras.Layer):
         self.num_classes, self.samples, self.steps = num_classes, samples, steps
         self.supports_jit = False
         self._starts = _Starts()
+        # Run eagerly, a search takes seconds for any batch.
+        self._refine = backend.compile_function(self._refined)
 
     def build(self, shape: tuple[Any, ...]) -> None:
         self.encoders = [_encoder(shape[-1]) for _ in range(self.num_classes)]
@@ -42,7 +44,7 @@ class Synthesis(keras.Layer):
         )
 
     def call(self, images: Tensor) -> Tensor:
-        return -self._losses(images, self.best_latents(ops.stop_gradient(images)))
+        return -self._misfits(images, self.best_latents(ops.stop_gradient(images)))
 
     def best_latents(self, images: Tensor) -> Tensor:
         """`(batch, classes, LATENTS)`."""
@@ -51,10 +53,12 @@ class Synthesis(keras.Layer):
             lambda batch: self._starts.nearest(self, batch), images, self.num_classes * LATENTS
         )
         start = ops.reshape(ops.stop_gradient(start), (-1, self.num_classes, LATENTS))
+        return ops.stop_gradient(self._refine(images, start))
 
+    def _refined(self, images: Tensor, start: Tensor) -> Tensor:
         def advance(loop: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             count, latents, mean, square = loop
-            slope, _ = backend.input_gradient(lambda z: (self._losses(images, z), ()), latents)
+            slope, _ = backend.input_gradient(lambda z: (self._misfits(images, z), ()), latents)
             mean = DECAYS[0] * mean + (1 - DECAYS[0]) * slope
             square = DECAYS[1] * square + (1 - DECAYS[1]) * ops.square(slope)
             first, second = (1 - ops.power(decay, count + 1) for decay in DECAYS)
@@ -66,7 +70,7 @@ class Synthesis(keras.Layer):
         found = backend.while_loop(lambda loop: loop[0] < self.steps, advance, state)[1]
         return ops.stop_gradient(found)
 
-    def _losses(self, images: Tensor, latents: Tensor) -> Tensor:
+    def _misfits(self, images: Tensor, latents: Tensor) -> Tensor:
         errors = [
             _squared_error(decoder(latents[:, number]), images)
             for number, decoder in enumerate(self.decoders)
@@ -78,12 +82,14 @@ class Synthesis(keras.Layer):
         losses = ops.zeros_like(noise[:, 0])
         for number, (encoder, decoder) in enumerate(zip(self.encoders, self.decoders, strict=True)):
             rows = ops.nonzero(ops.equal(labels, number))[0]
-            own = ops.take(images, rows, axis=0)
+            # oneDNN fails on an empty batch, so each class gets a blank image that does not count.
+            own = ops.pad(ops.take(images, rows, axis=0), [(1, 0), (0, 0), (0, 0), (0, 0)])
+            draws = ops.pad(ops.take(noise, rows, axis=0), [(1, 0), (0, 0)])
             mean, log_variance = ops.split(encoder(own), 2, axis=-1)
-            latents = mean + ops.exp(log_variance / 2) * ops.take(noise, rows, axis=0)
+            latents = mean + ops.exp(log_variance / 2) * draws
             drift = ops.square(mean) + ops.exp(log_variance) - 1 - log_variance
             found = _squared_error(decoder(latents), own) + ops.sum(drift, axis=-1) / 2
-            losses = ops.scatter_update(losses, rows[:, None], found)
+            losses = ops.scatter_update(losses, rows[:, None], found[1:])
         return losses
 
     def compute_output_spec(self, images: Any) -> keras.KerasTensor:

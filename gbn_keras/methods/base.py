@@ -11,7 +11,7 @@ import keras
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.attacks import APGD, PGD
 from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.pgd import PGDFromSphere
+from gbn_keras.attacks.pgd import PGDFromSphere, QuietPGD
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.schedules import Schedule, check_schedule
@@ -42,7 +42,7 @@ class Method(ABC):
     Args:
         steps: Of each training attack: one number, or one for each norm.
         step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`. APGD sets its own.
-        attack: `"pgd"` or `"apgd"`.
+        attack: `"pgd"`, `"apgd"`, or `"hardened"`: the attacks of `HardenedGBN`.
         random_start: Whether attacks start at a random point; a fraction starts that near.
         sphere_start: Whether PGD in l2 starts on the sphere, whatever `random_start` says.
         early_stop: Whether PGD stops moving an example once it is misclassified.
@@ -80,7 +80,7 @@ class Method(ABC):
     caveat: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
-        require_choice("attack", self.attack, ("pgd", "apgd"))
+        require_choice("attack", self.attack, ("pgd", "apgd", "hardened"))
         check_schedule(self.schedule)
         require_count("patience", self.patience)
         for table in (self.steps, self.step_sizes):
@@ -90,7 +90,7 @@ class Method(ABC):
             raise InputError('`step_sizes` must name its norms, as in {"linf": 0.01}.')
         for norm in NORMS:
             self.training_attack(norm)
-        if self.attack == "apgd" and self.early_stop:
+        if self.attack != "pgd" and self.early_stop:
             raise InputError("`early_stop` is an option of PGD. Leave it out with APGD.")
         if not 0 <= self.averaging < 1:
             raise InputError(f"`averaging` is a decay from 0 up to 1; got {self.averaging}.")
@@ -152,14 +152,24 @@ class Method(ABC):
 
     def training_attack(self, norm: str) -> GradientAttack:
         """The attack's settings. Its radius comes with each step."""
-        steps = self.steps_in(norm)
+        if self.attack == "hardened":
+            return self._hardened_attack(norm)
         if self.attack == "apgd":
             start = False if norm == "l1" and self.random_start is True else self.random_start
-            return APGD(norm, 0, steps=steps, random_start=start, shrink=False)
-        return (PGDFromSphere if self.sphere_start and norm == "l2" else PGD)(
+            return APGD(norm, 0, steps=self.steps_in(norm), random_start=start, shrink=False)
+        return self._pgd(PGDFromSphere if self.sphere_start and norm == "l2" else PGD, norm)
+
+    def _hardened_attack(self, norm: str) -> GradientAttack:
+        if norm == "linf":
+            return self._pgd(QuietPGD, norm)
+        steps = self.steps_in(norm)
+        return APGD(norm, 0, steps=steps, random_start=self.random_start, shrink=norm == "l1")
+
+    def _pgd(self, kind: type[PGD], norm: str) -> PGD:
+        return kind(
             norm,
             0,
-            steps=steps,
+            steps=self.steps_in(norm),
             step_size=(self.step_sizes or {}).get(norm),
             random_start=self.random_start,
             early_stop=self.early_stop,

@@ -5,23 +5,10 @@ from dataclasses import dataclass
 import keras
 from keras import ops
 
-from gbn_keras import backend
-from gbn_keras.attacks import APGD, PGD
-from gbn_keras.attacks.base import Network, Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.step import Step
-
-
-@dataclass(frozen=True, kw_only=True)
-class _QuietPGD(PGD):
-    """Half of the examples start at the image, and the rest in noise of a random size."""
-
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
-        draw = backend.uniform(ops.shape(problem.radius), backend.fold_seed(seed, 0))
-        radius = ops.relu(2 * draw - 1) * problem.radius
-        return super().start(network, problem._replace(radius=radius), seed)
 
 
 @keras.saving.register_keras_serializable("gbn_keras.methods")
@@ -49,17 +36,10 @@ class HardenedGBN(Method):
     normalization = "gbn"
 
     def training_attack(self, norm: str) -> GradientAttack:
-        if self.shrink and (self.attack, norm) == ("apgd", "l1"):
-            return APGD(norm, 0, steps=self.steps_in(norm), random_start=self.random_start)
-        if self.quiet and norm == "linf":
-            return _QuietPGD(
-                norm,
-                0,
-                steps=self.steps_in(norm),
-                step_size=(self.step_sizes or {}).get(norm),
-                random_start=self.random_start,
-                early_stop=self.early_stop,
-            )
+        if (self.shrink and (self.attack, norm) == ("apgd", "l1")) or (
+            self.quiet and norm == "linf"
+        ):
+            return self._hardened_attack(norm)
         return super().training_attack(norm)
 
     def examples(self, step: Step) -> dict[str, Examples]:

@@ -1,6 +1,7 @@
 import resource
 import tomllib
 import typing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,9 +19,10 @@ from training.recipes import (
     packaged_names,
     read_recipe,
     schema,
+    sweep_runs,
     to_toml,
 )
-from training.runs.assembly import make_method
+from training.runs.assembly import make_classifier, make_method
 
 
 def test_random_recipes_survive_the_round_trip():
@@ -62,11 +64,43 @@ def test_every_method_fits_the_packaged_recipes(name):
         assert type(make_method(recipe)) is kind
 
 
-def test_the_schema_and_the_manual_know_every_name():
-    def choices(key):
-        return set(typing.get_args(Recipe.model_fields[key].annotation))
+def test_the_papers_rivals_get_their_own_settings_by_flag_and_in_a_sweep():
+    paper = read_recipe("paper-mnist")
+    trades, pat = (overridden(paper, {"method": each}) for each in ("trades", "pat"))
+    assert (list(trades.training_radii), trades.batch_norm, pat.steps) == (["linf"], False, 10)
+    assert overridden(paper, {}).batch_norm
+    swept = paper.model_copy(update={"sweep": {"method": ["trades", "pat"]}})
+    assert list(sweep_runs(overridden(swept, {})).values()) == [trades, pat]
+    flagged = sweep_runs(overridden(swept, {"train_norms": ["l2"]})).values()
+    assert [each.train_norms for each in flagged] == [["l2"], ["l2"]]
 
-    assert (choices("suite"), choices("schedule")) == (set(SUITES), set(SCHEDULES))
+
+def drawn(name):
+    recipe = overridden(read_recipe(name), {})
+    data = SimpleNamespace(image_shape=(28, 28, 1), class_names=range(10))
+    return make_classifier(recipe, make_method(recipe), data, None)
+
+
+def test_the_published_networks_have_their_sizes_and_first_weights():
+    model = drawn("published-msd")
+    assert model.count_params() == 3_274_634
+    for layer in filter(lambda layer: layer.weights, model.layers):
+        bound = np.prod(layer.kernel.shape[:-1]) ** -0.5
+        assert layer.kernel.numpy().std() == pytest.approx(bound / 3**0.5, rel=0.1)
+        assert 0.5 * bound < abs(layer.bias.numpy()).max() <= bound
+
+
+def test_the_kernel_penalty_is_weight_decay_of_the_kernels_alone():
+    model = drawn("published-eat")
+    kernels = [each.numpy() for each in model.weights if each.name == "kernel"]
+    assert sum(each.size for each in kernels) == pytest.approx(11.16e6, rel=0.01)
+    expected = 0.0005 / 2 * sum(np.square(each).sum() for each in kernels)
+    assert float(sum(model.losses)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_schema_and_the_manual_know_every_name():
+    assert set(typing.get_args(Recipe.model_fields["suite"].annotation)) == set(SUITES)
+    assert set(typing.get_args(schema.ScheduleName)) == set(SCHEDULES)
     assert set(schema.ARCHITECTURES) == set(gbn.models.ARCHITECTURES)
     manual = (ROOT / "docs" / "training.md").read_text()
     assert [
@@ -104,6 +138,10 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
         ('linf = 0.1\ntrain_norms = ["l1"]', "l1, which has no radius"),
         ("steps = { l3 = 1 }", "l1, l2 and linf"),
         ("format = 2\nnovelty = 1", "format 2.*Upgrade"),
+        ('schedule = "slow"', "or a list of .epoch, factor. points"),
+        ("linf = 0.1\ntrain_radii = { l1 = 2 }", "l1, which has no radius"),
+        ("[with_method.msd]\nlinf = 0.1", "cannot change linf"),
+        ("[with_method.msd]\nepocs = 2", "In with_method.msd, .*`epocs` is unknown"),
         ("epochs =", "not valid TOML"),
     ],
 )

@@ -65,7 +65,7 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class Recipe(BaseModel):
-    """Everything that decides a run. `docs/training.md` describes each key."""
+    """Everything that decides a run."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -104,7 +104,7 @@ class Recipe(BaseModel):
     train_radii: dict[Norm, Radius] | None = None
 
     method: str = "gbn"
-    attack: Literal["pgd", "apgd"] | None = None
+    attack: Literal["pgd", "apgd", "hardened"] | None = None
     steps: Count | dict[Norm, Count] = 10
     step_sizes: dict[Norm, Radius] | None = None
     random_start: bool | Annotated[float, Field(ge=0, le=1)] | None = None

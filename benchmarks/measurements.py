@@ -1,0 +1,23 @@
+"""Remembers each measurement in a file, so that a benchmark can be resumed."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gbn_core.destination import write_text
+
+
+class Results:
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.known = json.loads(path.read_text()) if path and path.exists() else {}
+
+    def get(self, key: str, measure: Callable[..., Any], *arguments: Any) -> Any:
+        if key not in self.known:
+            self.known[key] = measure(*arguments)
+            print(f"{key}: {self.known[key]!s:.300}", file=sys.stderr, flush=True)
+            if self.path:
+                write_text(self.path, json.dumps(self.known, indent=1, sort_keys=True) + "\n")
+        return self.known[key]
