@@ -6,7 +6,7 @@ EXECUTE := TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m nbconvert --to notebook --exe
 	--ExecutePreprocessor.record_timing=False \
 	--ExecutePreprocessor.extra_arguments=--IPKernelApp.capture_fd_output=False
 
-.PHONY: run gpu test test-jax test-lowest lint notebooks notebooks-check bench strength soak
+.PHONY: run gpu test test-slow test-jax test-lowest lint notebooks notebooks-check bench strength soak
 
 run: $(STAMP)
 	$(BIN)/python -m training.run $(ARGS)
@@ -15,7 +15,10 @@ run: $(STAMP)
 gpu: $(STAMP)-gpu
 
 test: $(STAMP)-test $(STAMP)-torch
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(STAMP)-test $(STAMP)-torch
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 test-jax: .venv-jax/installed
 	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest tests/on_jax --basetemp=.venv-jax/results

@@ -57,8 +57,8 @@ def load_model(path: str | PathLike[str], convention: Convention = _UNSTATED) ->
 
         with naming_damage(path):
             file = OnnxFile(path)
-        shape = declared_image_shape(file, convention.channels_first) or (None,) * 3
-        return LoadedModel(kind, path, file.metadata, shape, file, convention)
+        declared = declared_image_shape(file, convention.channels_first) or (None,) * 3
+        return LoadedModel(kind, path, file.metadata, declared, file, convention)
 
     import keras
 
@@ -74,5 +74,7 @@ def load_model(path: str | PathLike[str], convention: Convention = _UNSTATED) ->
     source = wrapped.source
     if isinstance(source, KerasSource):
         source = KerasSource(source.reference, in_float32=True)
-    shape = known_image_shape(wrapped)
+    shape: Any = known_image_shape(wrapped)
+    if convention.channels_first is not None and None not in shape:
+        metadata = dataclasses.replace(metadata, image_shape=shape)
     return LoadedModel(kind, path, metadata, shape, source, wrapped.convention, opened)

@@ -25,8 +25,8 @@ def _export(arguments: argparse.Namespace) -> None:
     _check_destinations(arguments.onnx, arguments.saved_model)
     if locate_model(arguments.model)[0] != "keras":
         raise InputError(
-            f"{arguments.model} is already an export. Give the run folder or the .keras file "
-            "that it was made from."
+            f"{arguments.model} is already an export. Only a Keras model can be exported: give a "
+            "run folder, or a .keras or .h5 file."
         )
     convention = convention_of(arguments)
     import_modules(arguments.imports)

@@ -67,6 +67,13 @@ class Reading:
         is_usable = ~np.isnan(outputs).any(1) & np.isfinite(outputs.max(1))
         return np.where(is_usable, classes, -1).astype("int32")
 
+    def confidences(self, outputs: np.ndarray) -> np.ndarray:
+        """The probability of each row's likeliest class."""
+        if self.returns == "probabilities" and self.width > 1:
+            return outputs.max(1)
+        logits = self.logits(outputs)
+        return 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
+
     def require_possible(self, name: str, outputs: np.ndarray) -> None:
         is_possible = {
             "probabilities": _is_bounded(outputs),

@@ -22,9 +22,11 @@ def expected_shape(classifier: Any) -> tuple[int | None, ...] | None:
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
-    array = (
-        keras.ops.convert_to_numpy(values) if keras.ops.is_tensor(values) else np.asarray(values)
-    )
+    try:
+        is_tensor = keras.ops.is_tensor(values)
+        array = keras.ops.convert_to_numpy(values) if is_tensor else np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"The {name} must all have one shape. Bring them to one.") from error
     if array.dtype.kind in "OUS" or array.ndim == 0:
         raise InputError(
             f"The {name} must be an array of numbers; got {type(values).__name__} "

@@ -87,6 +87,22 @@ LAYERS |= {
         "RandomContrast", "RandomRotation", "RandomZoom", "Rescaling",
     )
 }  # fmt: skip
+LAYERS |= {
+    name: on(colour, name, factor=0.3, value_range=(0, 1))
+    for name in (
+        "AugMix", "RandAugment", "RandomColorDegeneration", "RandomElasticTransform",
+        "RandomErasing", "RandomGaussianBlur", "RandomHue", "RandomInvert", "RandomSaturation",
+        "RandomSharpness",
+    )
+}  # fmt: skip
+LAYERS |= {
+    name: on(colour, name)
+    for name in (
+        "CutMix", "MixUp", "RandomColorJitter", "RandomGrayscale", "RandomPerspective",
+        "RandomShear",
+    )
+}  # fmt: skip
+LAYERS["RandomPosterization"] = on(colour, "RandomPosterization", 4)
 LAYERS |= {name: on(rows, name, 3) for name in ("GRU", "LSTM", "SimpleRNN")}
 LAYERS |= {
     "Conv2D grouped": on(same, "Conv2D", 4, 3, groups=2),
@@ -104,6 +120,14 @@ LAYERS |= {
     "Resizing nearest": on(same, "Resizing", 4, 9, "nearest"),
     "Resizing antialiased": on(same, "Resizing", 4, 3, antialias=True),
     "Resizing lanczos": on(same, "Resizing", 4, 9, "lanczos3"),
+    "Resizing area": on(same, "Resizing", 4, 4, "area"),
+    "Resizing bicubic": on(same, "Resizing", 4, 9, "bicubic"),
+    "RandomCrop": on(same, "RandomCrop", 3, 4),
+    "RNN": lambda x: L.RNN([L.LSTMCell(2), L.GRUCell(2)])(rows(x)),
+    "ConvLSTM3D": on(L.Reshape((2, 3, 3, 2, 4)), "ConvLSTM3D", 2, 2),
+    "Lambda": on(same, "Lambda", ops.square),
+    "Pipeline": on(same, "Pipeline", [L.Rescaling(2.0), L.RandomFlip()]),
+    "Equalization": on(colour, "Equalization", (0, 1)),
     "ReLU capped": on(same, "ReLU", 0.5, 0.1, 0.1),
     "CenterCrop": on(same, "CenterCrop", 3, 4),
     "RandomTranslation": on(same, "RandomTranslation", 0.1, 0.1),

@@ -105,6 +105,7 @@ def test_fmn_breaks_a_model_that_is_flat_around_each_image(linear, norm):
 
 
 @pytest.mark.skipif(attacks.BrendelBethge.unavailable() is not None, reason="needs foolbox")
+@pytest.mark.slow
 def test_brendel_bethge_comes_near_the_known_distance(linear):
     model, (images, labels), distance = linear["l1"]
     attack = attacks.BrendelBethge("l1", 1.05 * distance, steps=200, step_size=0.01)

@@ -51,6 +51,7 @@ def test_the_table_averages_seeds_and_pairs_images():
     ]
 
 
+@pytest.mark.slow
 def test_kept_weights_are_judged_again_without_training(tmp_path, monkeypatch, capsys):
     images, labels = batch(80, (16, 16, 1), 2)
     np.savez(tmp_path / "d.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)

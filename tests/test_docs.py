@@ -67,7 +67,8 @@ def check_api(names):
     assert not np.allclose(names["through_gates"], names["through_linf_branch"])
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_the_python_runs(page, tmp_path, monkeypatch):
     data = load_data("mnist-sample")
     splits = [

@@ -86,6 +86,7 @@ def assert_like_keras(make, compiling, fitting, default_loss=False):
 
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.slow
 def test_vanilla_equals_keras(head, option):
     units, activation, labels, loss, measures = HEADS[head]
     kind = "weighted_metrics" if option == "weighted" else "metrics"

@@ -344,6 +344,7 @@ def test_the_embedding_distance_is_lpips():
 
 
 @pytest.mark.parametrize("is_self_bounded", [True, False])
+@pytest.mark.slow
 def test_pat_raises_the_loss_at_about_its_bound(is_self_bounded):
     features = layers.Conv2D(20, 2, activation="tanh")
     classifier = keras.Sequential([keras.Input(SHAPE), features, layers.Flatten(), layers.Dense(3)])

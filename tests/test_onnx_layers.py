@@ -10,6 +10,9 @@ from tests.stock_layers import ACTIVATIONS, IMAGES, LAYERS, model_of
 REFUSED = {
     "Resizing lanczos": "Resizing",
     "Resizing antialiased": "Resizing",
+    "Resizing area": "Resizing",
+    "Resizing bicubic": "Resizing",
+    "Equalization": "Equalization",
     "Discretization": "Discretization",
     "Bidirectional": "GRU",
 }

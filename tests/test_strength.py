@@ -36,6 +36,7 @@ def undefended():
     return hidden_gradients.undefended()
 
 
+@pytest.mark.slow
 def test_standard_is_as_strong_as_autoattack_on_a_trained_model(undefended):
     pytest.importorskip("pyautoattack", reason="`make test` installs it")
     from benchmarks.strength import peer_count
@@ -46,6 +47,7 @@ def test_standard_is_as_strong_as_autoattack_on_a_trained_model(undefended):
 
 
 @pytest.mark.parametrize("name", hidden_gradients.FRONTS)
+@pytest.mark.slow
 def test_quick_is_as_strong_as_straight_through_pgd(undefended, name):
     front, data = hidden_gradients.FRONTS[name], models.test_images("mnist-sample", 12)
     threat = gbn.ThreatModel(l2=2)

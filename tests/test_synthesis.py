@@ -86,6 +86,7 @@ def test_what_it_cannot_do_is_refused(classifier, tmp_path):
         gbn.models.analysis_by_synthesis((32, 32, 3), 10)
 
 
+@pytest.mark.slow
 def test_the_method_alone_picks_the_model_and_validates_without_attacks(tmp_path):
     images, labels = batch(24, SHAPE, 2)
     arrays = {"x_train": images, "y_train": labels, "x_test": images[:2], "y_test": labels[:2]}

@@ -26,7 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
-    from scipy import special
 
     from training.data import read_image
     from training.model_data import file_shape_for
@@ -41,14 +40,16 @@ def _run(arguments: argparse.Namespace) -> None:
     model = load_model(arguments.model, convention)
     shape = file_shape_for(model, wanted)
     caller = model.caller(shape)
+    reading = caller.reading
+    names = model.metadata.class_names or range(reading.num_classes)
     for at in range(0, len(arguments.images), BATCH):
         paths = arguments.images[at : at + BATCH]
-        logits = caller.predict_logits(np.stack([read_image(path, shape) for path in paths]))
-        for path, row in zip(paths, special.softmax(logits, axis=1), strict=True):
-            if np.isnan(row).any():
+        outputs = caller.outputs(np.stack([read_image(path, shape) for path in paths]))
+        answers = zip(paths, reading.classes(outputs), reading.confidences(outputs), strict=True)
+        for path, number, confidence in answers:
+            if number < 0:
                 raise InputError(f"{model.path} gives no number for {path}. Check its weights.")
-            names = model.metadata.class_names or range(len(row))
-            print(f"{path}\t{names[row.argmax()]}\t{row.max():.3f}")
+            print(f"{path}\t{names[number]}\t{confidence:.3f}")
     if guesses := describe_guesses(caller.summary()):
         print(guesses, file=sys.stderr)
 

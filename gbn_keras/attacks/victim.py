@@ -104,11 +104,15 @@ class Victim:
         return limited
 
     def confirm_copy(self, images: np.ndarray) -> None:
-        """Gives up a translation's gradients if it disagrees with the original on these images."""
+        """Gives up a translation, or logits behind an activation, that these images contradict."""
         checker = copy.copy(self.attacked)
         checker.batch_size = self.batch_size
         if self.is_differentiable and (found := checker.disagreement(images[:COMPARED_IMAGES])):
             self.attacked.obstacle = found
+            self._compiled.clear()
+        elif self.is_differentiable and checker.has_wrong_scores(images[:COMPARED_IMAGES]):
+            self.attacked.give_up_scores()
+            self.real.give_up_scores()
             self._compiled.clear()
 
     def is_stale(self) -> bool:

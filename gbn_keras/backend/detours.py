@@ -164,7 +164,9 @@ def past_front(
     )
     if gradient.shape.rank == 4 and not gradient.shape.is_compatible_with((None, *image_shape)):
         gradient = tf.transpose(gradient, (0, 2, 3, 1))
-    return tf.reshape(tf.cast(gradient, "float32"), tf.shape(images)), extra
+    # A model of a fixed batch size has had its batch filled up.
+    gradient = tf.cast(gradient[: tf.shape(images)[0]], "float32")
+    return tf.reshape(gradient, tf.shape(images)), extra
 
 
 @contextlib.contextmanager

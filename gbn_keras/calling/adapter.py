@@ -72,8 +72,9 @@ class Adapter(Caller):
         """Compares a translation with the original."""
         if not self.source.is_copy:
             return None
-        expected = self.outputs(images)
-        copied = self._compiled_answers(images, Query(self.output, self.reading.width))[0]
+        with backend.true_float32():
+            expected = self.outputs(images)
+            copied = self._compiled_answers(images, Query(self.output, self.reading.width))[0]
         gap = np.abs(copied - expected).max() / max(np.abs(expected).max(), 1e-30)
         if gap <= (APPROXIMATE_TOLERANCE if self.source.is_approximate else COPY_TOLERANCE):
             return None
@@ -84,15 +85,23 @@ class Adapter(Caller):
         if self.reading.returns != "probabilities" or self.obstacle is not None:
             return False
         with backend.eagerly():
-            if self.ending not in ("softmax", "sigmoid"):
-                return False
-            query = Query(self.output, self.reading.width, wants_scores=True)
-            scores, are_scores = self._compiled_answers(self.probes, query)
-            if not are_scores:
-                return False
-            # A softmax may run along another axis than that of the classes.
-            rebuilt = ops.convert_to_numpy(self.own_outputs(self.logits_of(Answer(scores, True))))
-            return np.allclose(rebuilt, self.outputs(self.probes), atol=SLACK, equal_nan=True)
+            return self.ending in ("softmax", "sigmoid") and self._scores_fit(self.probes)
+
+    def _scores_fit(self, images: np.ndarray) -> bool:
+        query = Query(self.output, self.reading.width, wants_scores=True)
+        scores, are_scores = self._compiled_answers(images, query)
+        if not are_scores:
+            return False
+        # A softmax may run along another axis than that of the classes.
+        rebuilt = ops.convert_to_numpy(self.own_outputs(self.logits_of(Answer(scores, True))))
+        return np.allclose(rebuilt, self.outputs(images), atol=SLACK, equal_nan=True)
+
+    def has_wrong_scores(self, images: np.ndarray) -> bool:
+        """Probes can miss that, if the model gives them all one answer."""
+        return self._reaches_scores and not self._scores_fit(images)
+
+    def give_up_scores(self) -> None:
+        self._reaches_scores = False
 
     def _compiled_answers(self, images: np.ndarray, query: Query) -> tuple[np.ndarray, bool]:
         kinds = []

@@ -44,11 +44,10 @@ class TorchSource(TensorSource):
             return named_outputs(module(inputs.clone()))
 
     def _values(self, inputs: torch.Tensor, query: Query) -> torch.Tensor:
-        with _LastActivation() if query.wants_scores else contextlib.nullcontext() as seen:
+        with _Activations() if query.wants_scores else contextlib.nullcontext() as seen:
             outputs = self._outputs(inputs)[query.output]
-        scores = getattr(seen, "scores", None)
-        is_reached = scores is not None and scores.numel() == outputs.numel()
-        return (scores if is_reached else outputs).reshape(len(inputs), -1).float()  # type: ignore[union-attr]
+        scores = None if seen is None else seen.scores_behind(outputs)
+        return (outputs if scores is None else scores).reshape(len(inputs), -1).float()
 
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
         with torch.no_grad():
@@ -173,14 +172,28 @@ def _set(owners: list[Any], name: str, value: bool) -> None:
         setattr(owner, name, value)
 
 
-class _LastActivation(TorchFunctionMode):
-    """Keeps what the last softmax or sigmoid was given."""
+class _Activations(TorchFunctionMode):
+    """Keeps what each softmax or sigmoid was given, and what it returned."""
 
-    scores: torch.Tensor | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        result = func(*args, **(kwargs or {}))
         if args and re.match(r"_?(softmax|sigmoid)\b", getattr(func, "__name__", "")):
-            self.scores = args[0]
-        return func(*args, **(kwargs or {}))
+            self.calls.append((args[0], result))
+        return result
+
+    def scores_behind(self, outputs: torch.Tensor) -> torch.Tensor | None:
+        """Another head may have run later. Saturated heads are equal, so identity comes first."""
+        calls = [each for each in reversed(self.calls) if each[1].numel() == outputs.numel()]
+        same = (scores for scores, result in calls if result.data_ptr() == outputs.data_ptr())
+        equal = (
+            scores
+            for scores, result in calls
+            if torch.allclose(result.to(outputs).flatten(), outputs.flatten(), 0, 0, equal_nan=True)
+        )
+        return next(itertools.chain(same, equal), None)

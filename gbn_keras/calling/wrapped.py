@@ -19,6 +19,7 @@ from gbn_keras.calling.adapter import Adapter
 from gbn_keras.calling.files import open_model
 from gbn_keras.calling.functions import FunctionSource
 from gbn_keras.calling.keras_model import KerasSource
+from gbn_keras.calling.measuring import measuring
 from gbn_keras.calling.source import TensorSource
 from gbn_keras.inputs import checked_images, unit_range
 
@@ -101,7 +102,7 @@ class WrappedModel(keras.Model):
             return next(iter(adapters.values()))
         shape = tuple(size or SIDE_FOR_ANY_SIZE for size in image_shape)
         if shape not in adapters:
-            with backend.eagerly():
+            with backend.eagerly(), measuring(self.model):
                 adapter = Adapter(self.source, self.convention, shape)
                 adapter.settle()
             if (

@@ -13,6 +13,7 @@ from gbn_core.destination import require_free, staged
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
 from gbn_keras.calling.files import open_as
+from gbn_keras.calling.measuring import measuring
 from gbn_keras.export import classifiers, parity
 from gbn_keras.threat import ThreatModel
 
@@ -72,12 +73,13 @@ def export_as(
     path = Path(path)
     require_free(path)
     # These need TensorFlow and ONNX, which the rest of the library does not.
-    from gbn_keras.export import onnx_writer, saved_model, tracing
+    from gbn_keras.export import culprit, onnx_writer, saved_model, tracing
 
     classifier, metadata = classifiers.describe(model, metadata)
     if kind == "onnx":
         onnx_writer.require_small_enough(classifier)
-    trace = tracing.trace_logits(classifier, metadata)
+    with measuring(classifier):
+        trace = tracing.trace_logits(classifier, metadata)
     if None not in (shape := tuple(trace.function.inputs[0].shape[1:])):
         metadata = dataclasses.replace(metadata, image_shape=shape)
     with staged(path) as draft:
@@ -86,12 +88,28 @@ def export_as(
         else:
             saved_model.write(trace.function, draft, metadata)
         with tracing.on_cpu():
-            reopened = Caller(open_as(kind, draft)[0], Convention(), trace.probes.shape[1:])
-            parity.require_agreement(
-                reopened.predict_logits, trace.adapter, trace.probes, trace.logits, trace.outputs
-            )
+            try:
+                reopened = Caller(open_as(kind, draft)[0], Convention(), trace.probes.shape[1:])
+                parity.require_agreement(
+                    reopened.predict_logits,
+                    trace.adapter,
+                    trace.probes,
+                    trace.logits,
+                    trace.outputs,
+                )
+            except InputError as error:
+                layer = culprit.first_diverging(classifier, draft) if kind == "onnx" else None
+                if layer is None:
+                    raise
+                raise InputError(
+                    "ONNX Runtime does not compute what Keras does, so the file was not kept. "
+                    f"Replace the layer {layer.name} ({type(layer).__name__}), or export a "
+                    "SavedModel."
+                ) from error
     summary = trace.adapter.summary()
-    if summary["returns"] != "logits" or summary["guessed"] != ["returns"]:
+    # Several logits give the same classes under any reading. One output does not.
+    is_plain = summary["returns"] == "logits" and trace.adapter.reading.width > 1
+    if not is_plain or summary["guessed"] != ["returns"]:
         print(describe_guesses(summary), end="\n" * bool(summary["guessed"]), file=sys.stderr)
     return path
 

@@ -13,6 +13,7 @@ from gbn_core.reading import SLACK
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.adapter import Adapter
+from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.inputs import as_array, checked_labels
 
 
@@ -34,9 +35,22 @@ def _is_per_class(labels: Any) -> bool:
     return len(labels.shape) > 1 and labels.shape[-1] != 1
 
 
+def _compares_elementwise(loss: Any) -> bool:
+    """Known only of Keras's own losses."""
+    found = loss and keras.losses.get(loss)
+    name = getattr(found, "__name__", type(found).__name__).lower()
+    return getattr(found, "__module__", "").startswith("keras.") and "sparse" not in name
+
+
 def require_trainable(labels: Any, count: int, adapter: Adapter, loss: Any) -> None:
     """Besides class numbers, soft labels serve, and all that a loss of the user's may take."""
     labels, classes = as_array(labels, "labels"), adapter.reading.num_classes
+    is_wrapped = isinstance(getattr(adapter.source, "model", None), WrappedModel)
+    if is_wrapped and classes == 2 and labels.size == count and _compares_elementwise(loss):
+        raise InputError(
+            "A wrapped model returns two logits, and this loss needs a label for each. Leave the "
+            "loss out, use SparseCategoricalCrossentropy(from_logits=True), or give one-hot labels."
+        )
     if len(labels) == count and np.isfinite(labels).all():
         is_share = labels.min() >= 0 and labels.max() <= 1
         if labels.shape[1:] == (classes,):

@@ -157,3 +157,26 @@ def test_a_head_that_squeezes_its_output_is_read():
     module = nn.Sequential(nn.Flatten(), dense())
     module.register_forward_hook(lambda module, inputs, outputs: outputs[:, :1].sigmoid().squeeze())
     np.testing.assert_allclose(gbn.wrap(module)(IMAGES[:1])[:, 1], LOGITS[:1, 0], atol=1e-4)
+
+
+class TwoDetectors(torch.nn.Module):
+    """Both say no to noise and to blank images, so probes cannot tell them apart."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.finish = finish
+
+    def forward(self, images):
+        halves = [images.chunk(2, axis) for axis in (2, 3)]
+        scores = [40 * (first - second).mean((2, 3)) - 20 for first, second in halves]
+        return [self.finish(torch.sigmoid(each)) for each in scores]
+
+
+@pytest.mark.parametrize("finish", [lambda x: x, torch.Tensor.double], ids=["same", "copied"])
+def test_the_logits_are_those_of_the_chosen_head(finish):
+    images = np.full((4, 8, 8, 1), 0.2, "float32")
+    images[:, :4] = 0.8
+    classifier = gbn.wrap(TwoDetectors(finish), output=0)
+    np.testing.assert_allclose(classifier(images), [[0, 4]] * 4, atol=1e-4)
+    report = gbn.evaluate(classifier, images, np.ones(4, int), gbn.ThreatModel(linf=0.06), "pgd")
+    assert (report.clean, report.union) == (1, 0)

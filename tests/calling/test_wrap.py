@@ -13,6 +13,7 @@ from scipy import special
 
 import gbn_keras as gbn
 from gbn_keras.layers.inspection import all_layers, gated_layers
+from tests import helpers
 from tests.calling.tools import (
     IMAGES,
     KERNEL,
@@ -242,6 +243,7 @@ def test_the_copy_follows_new_weights_and_does_not_keep_the_model_alive():
 
 
 @pytest.mark.parametrize("limit", [1, 5])
+@pytest.mark.slow
 def test_batch_size_bounds_what_the_model_is_given(limit):
     sizes = set()
 
@@ -293,3 +295,32 @@ def test_export_works_beside_the_users_own_export_and_training(tmp_path):
     command = [sys.executable, "script.py"]
     result = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
     assert result.stdout == "(None, 16, 16, 1)\n", result.stderr
+
+
+def test_wrapping_leaves_statistics_alone_that_every_call_would_move():
+    class AlwaysTraining(keras.layers.BatchNormalization):
+        def call(self, inputs, training=None):
+            return super().call(inputs, training=True)
+
+    norm = AlwaysTraining()
+    gbn.wrap(helpers.dense_net(norm), scale=255)
+    assert not norm.moving_mean.numpy().any()
+
+
+def test_an_export_says_how_it_read_a_single_output(tmp_path, capsys):
+    gbn.export.to_saved_model(helpers.dense_net(None, 1), tmp_path / "model")
+    assert "returns='logits'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("loss", ["binary_crossentropy", keras.losses.MeanSquaredError()])
+def test_a_loss_for_one_output_is_not_broadcast_over_the_two_logits(loss):
+    classifier = gbn.wrap(helpers.dense_net(None, 1, activation="sigmoid"), mean=0.5)
+    images, labels = helpers.batch(num_classes=2)
+    with pytest.raises(gbn.InputError, match="two logits"):
+        helpers.compiled(classifier, "vanilla", loss=loss).fit(images, labels[:, None], verbose=0)
+
+
+def test_images_of_several_sizes_are_refused():
+    images = [np.zeros(helpers.SHAPE), np.zeros((3, 4, 1))]
+    with pytest.raises(gbn.InputError, match="one shape"):
+        gbn.evaluate(helpers.dense_net(), images, [0, 1], helpers.THREAT)

@@ -65,7 +65,9 @@ def test_photos_get_a_backbone_and_radii_for_their_size(tmp_path, stored, size):
 
 def test_small_grey_images_keep_the_default_recipe(tmp_path):
     data = folder_of(tmp_path, (28, 28))
-    assert choice(data) == read_recipe("default").model_copy(update={"data": data, "to_fit": []})
+    assert choice(data) == read_recipe("default").model_copy(
+        update={"data": data, "to_fit": [], "with_method": None}
+    )
 
 
 def test_flags_win_over_choices(tmp_path):
@@ -98,6 +100,7 @@ def small_flags(tmp_path):
     return ["--data", data, "--stages", "1", "--out", str(tmp_path / "run")]
 
 
+@pytest.mark.slow
 def test_without_a_hub_a_run_says_so_fits_its_minutes_and_resumes(
     small_flags, tmp_path, capsys, monkeypatch
 ):
@@ -127,6 +130,7 @@ def test_without_a_hub_a_run_says_so_fits_its_minutes_and_resumes(
     assert "minutes (0.01 to 9.0)" in refused(run.main, capsys, *flags, "--resume", "--minutes", 9)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_without_its_weights_file(small_flags, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     path = write_resnet_file(tmp_path / "w.safetensors", stages=1)
@@ -141,6 +145,7 @@ def test_a_run_goes_on_without_its_weights_file(small_flags, tmp_path, capsys, m
     assert validated == [False, True, False, True, True]
 
 
+@pytest.mark.slow
 def test_timing_a_run_leaves_its_weights_as_they_would_be(tmp_path):
     recipe = write_project(tmp_path, "epochs = 2\n")
     for name, flags in (("plain", []), ("timed", ["--minutes", "600"])):

@@ -87,6 +87,7 @@ def test_a_requirement_decides_the_status(folder, capsys):
     assert evaluate.main(timed) == 0 and report(folder / "b")["union"] == union
 
 
+@pytest.mark.slow
 def test_curves_need_no_radius_and_a_surrogate_may_be_any_file(folder):
     flags = ["--suite", "none", "--curves", "--surrogate", "model.keras", "--examples", "4"]
     assert evaluate.main([*COMMAND[:3], *flags, "--out", "a"]) == 0
@@ -134,6 +135,7 @@ def test_a_finished_folder_of_the_first_release_stays_finished_and_can_grow(tmp_
     }
 
 
+@pytest.mark.slow
 def test_an_unfinished_folder_of_the_first_release_keeps_its_examples(tmp_path):
     out = shutil.copytree(OLD / "interrupted", tmp_path / "out")
     [piece] = out.glob("evaluation/*.npz")

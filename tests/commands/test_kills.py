@@ -9,6 +9,7 @@ from tests.commands.tools import finish, history, report, start, wait_for, weigh
 from training import run
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     # All the state that there is: a learning rate that drops, a twin, an average and a best epoch.
     recipe = write_project(

@@ -89,7 +89,7 @@ def test_the_run_folder_is_complete_and_consistent(trained, photos):
     names = {path.name for path in trained.iterdir()} - {".lock"}
     assert names == {
         "config.toml", "checkpoints", "history.csv", "model.keras", "model.onnx", "saved_model",
-        "report.json", "report.html",
+        "report.json", "report.html", "images.csv", "record.json", "record.sqlite",
     }  # fmt: skip
     assert [row["epoch"] for row in history(trained)] == [1, 2, 3, 4]
     assert tomllib.loads((trained / "config.toml").read_text())["precision"] == "float32"

@@ -11,10 +11,12 @@ ISOLATED = ["unshare", "--net", "--map-root-user"]
 
 
 @pytest.mark.parametrize("part", ["fit", "commands"])
+@pytest.mark.slow
 def test_two_devices(tmp_path, part):
     assert "all checks ran" in finish(start("-m", "tests.distributed.two_devices", part, tmp_path))
 
 
+@pytest.mark.slow
 def test_two_workers_train_to_equal_weights_and_survive_a_kill(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs a network namespace")
