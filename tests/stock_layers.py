@@ -51,6 +51,7 @@ ACTIVATIONS = {
 ACTIVATIONS["glu"] = ops.glu
 ACTIVATIONS["threshold"] = lambda x: keras.activations.threshold(x, 0.1, -1.0)
 
+# Keras itself cannot run a Functional model with RandomCrop or Equalization at inference.
 BY_RANK = {"1D": rows, "2D": same, "3D": volume}
 ARGUMENTS = {
     "Conv{}": (2, 2), "Conv{}Transpose": (2, 2), "SeparableConv{}": (2, 2),
@@ -122,12 +123,10 @@ LAYERS |= {
     "Resizing lanczos": on(same, "Resizing", 4, 9, "lanczos3"),
     "Resizing area": on(same, "Resizing", 4, 4, "area"),
     "Resizing bicubic": on(same, "Resizing", 4, 9, "bicubic"),
-    "RandomCrop": on(same, "RandomCrop", 3, 4),
     "RNN": lambda x: L.RNN([L.LSTMCell(2), L.GRUCell(2)])(rows(x)),
     "ConvLSTM3D": on(L.Reshape((2, 3, 3, 2, 4)), "ConvLSTM3D", 2, 2),
     "Lambda": on(same, "Lambda", ops.square),
     "Pipeline": on(same, "Pipeline", [L.Rescaling(2.0), L.RandomFlip()]),
-    "Equalization": on(colour, "Equalization", (0, 1)),
     "ReLU capped": on(same, "ReLU", 0.5, 0.1, 0.1),
     "CenterCrop": on(same, "CenterCrop", 3, 4),
     "RandomTranslation": on(same, "RandomTranslation", 0.1, 0.1),

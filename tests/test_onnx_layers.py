@@ -12,7 +12,6 @@ REFUSED = {
     "Resizing antialiased": "Resizing",
     "Resizing area": "Resizing",
     "Resizing bicubic": "Resizing",
-    "Equalization": "Equalization",
     "Discretization": "Discretization",
     "Bidirectional": "GRU",
 }
