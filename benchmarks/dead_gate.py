@@ -37,13 +37,14 @@ def trial(train: Any, as_pytorch: bool, rate: float) -> dict[int, dict[str, floa
     before_gate = keras.Model(classifier.input, layer.input)
     model = gbn.AdversarialModel(classifier, PAPER_THREAT, METHOD, seed=0)
     model.compile(keras.optimizers.SGD(rate, momentum=0.8))
-    found = {}
+    assert layer.gate is not None
+    hidden, found = layer.gate.layers[1], {}
     for first, last in zip((0, *STEPS), STEPS, strict=False):
         rows = slice(first * BATCH, last * BATCH)
         model.fit(train.images(rows), train.labels[rows], BATCH, verbose=0)
         features = np.reshape(before_gate(probes), (PROBES, -1))
         found[last] = {
-            "alive": int(np.any(layer.gate.layers[1](features), axis=0).sum()),
+            "alive": int(np.any(hidden(features), axis=0).sum()),
             "squared_mean": float(np.square(features.mean(0)).sum()),
             "variance": float(features.var(0).sum()),
             "gate_accuracy": float(model.gate_accuracies[1]),
