@@ -35,9 +35,9 @@ SUBJECTS = {
         "pretrained-cifar10", slice(30), {"l1": 12, "l2": 0.5, "linf": 8 / 255}
     ),
 }
-RACES = {
-    name: SUBJECTS[name]._replace(rows=slice(50)) for name in ("mnist_convex", "cifar10_cnn_a")
-}
+RACES = {name: SUBJECTS[name] for name in ("mnist_convex", "cifar10_cnn_a")}
+# Where compiling is most of the time.
+SHORT_RACES = {name: subject._replace(rows=slice(50)) for name, subject in RACES.items()}
 
 
 def measure(subject: Subject, suite: str, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -77,6 +77,7 @@ def main() -> None:
     for kind, subjects, suites in (
         ("suites", SUBJECTS, SUITES),
         ("peer", RACES, ("autoattack", "standard")),
+        ("peer-on-few", SHORT_RACES, ("autoattack", "standard")),
     ):
         for (name, subject), suite in itertools.product(subjects.items(), suites):
             results.get(f"{kind}/{name}/{suite}", in_a_new_process, subject, suite, arguments)

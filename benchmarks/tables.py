@@ -21,6 +21,7 @@ Json = dict[str, Any]
 _PLACE = re.compile(r"^<!-- table: (\S+) (.+) -->\n(?:\|.*\n)*", re.MULTILINE)
 _LABELS = {
     "pretrained-mnist": '`pretrained("mnist")`',
+    "pretrained-mnist-standard-4": "The same",
     "pretrained-cifar10": '`pretrained("cifar10")`',
     "flowers": "`gbn-train --data flowers/`",
     "first-run": "`make run`",
@@ -84,6 +85,15 @@ def fixed_gates(found: Json) -> str:
 def gate_signal(found: Json) -> str:
     inputs = next(iter(found.values()))
     return _table(["Data", *inputs], ([k, *map(_percent, v.values())] for k, v in found.items()))
+
+
+def dead_gate(found: Json) -> str:
+    steps = sorted(next(iter(found.values())), key=int)
+    rows = [
+        [name, *(run[step]["alive"] for step in steps), _percent(run[steps[-1]]["gate_accuracy"])]
+        for name, run in found.items()
+    ]
+    return _table(["Start", *(f"After {step} steps" for step in steps), "Gate's accuracy"], rows)
 
 
 def suite_times(found: Json, kind: str, suites: Sequence[str]) -> str:
@@ -172,11 +182,12 @@ _OF_SEVERAL_FILES: dict[str, Callable[..., str]] = {"reports": reports, "memory"
 _OF_ONE_FILE: dict[str, Callable[[Json], str]] = {
     "suites": lambda found: suite_times(found, "suites", ("standard-4", "standard", "quick")),
     "peer": lambda found: suite_times(found, "peer", ("autoattack", "standard")),
+    "peer_on_few": lambda found: suite_times(found, "peer-on-few", ("autoattack", "standard")),
     **{
         each.__name__: each
         for each in (
-            twins, fixed_gates, gate_signal, strength, single_attacks, hidden_gradients,
-            frameworks, races,
+            twins, fixed_gates, gate_signal, dead_gate, strength, single_attacks,
+            hidden_gradients, frameworks, races,
         )
     },
 }  # fmt: skip

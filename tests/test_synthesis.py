@@ -75,6 +75,18 @@ def test_the_gradient_is_that_of_the_whole_search(classifier, digits):
     assert rise / 0.1 == pytest.approx(np.linalg.norm(gradient), rel=0.05)
 
 
+@pytest.mark.parametrize(("spread", "variance"), [(0, 0.5), (500, 1)])
+def test_the_training_loss_is_error_plus_kl_and_cannot_overflow(digits, spread, variance):
+    layer = gbn.models.analysis_by_synthesis(SHAPE, 2, samples=1).layers[-1]
+    last, image = layer.encoders[1].layers[-1], digits[0][:1]
+    last.set_weights([0 * last.kernel, np.repeat([0.3, spread], 8)])
+    latents = np.full((1, 8), 0.3 + np.sqrt(variance), "float32")
+    error = np.square(layer.decoders[1](latents) - image).sum()
+    kl = 8 * (0.3**2 + variance - 1 - np.log(variance)) / 2
+    found = layer.training_losses(image, np.array([1]), np.ones((1, 8), "float32"))
+    assert float(found[0]) == pytest.approx(error + kl, rel=1e-4)
+
+
 def test_what_it_cannot_do_is_refused(classifier, tmp_path):
     with pytest.raises(gbn.InputError, match="calls Python as it runs"):
         gbn.export.to_onnx(classifier, tmp_path / "abs.onnx")

@@ -85,7 +85,9 @@ class Synthesis(keras.Layer):
             # oneDNN fails on an empty batch, so each class gets a blank image that does not count.
             own = ops.pad(ops.take(images, rows, axis=0), [(1, 0), (0, 0), (0, 0), (0, 0)])
             draws = ops.pad(ops.take(noise, rows, axis=0), [(1, 0), (0, 0)])
-            mean, log_variance = ops.split(encoder(own), 2, axis=-1)
+            mean, spread = ops.split(encoder(own), 2, axis=-1)
+            # No wider than the prior: an unbounded variance overflows after one bad step.
+            log_variance = ops.log_sigmoid(spread)
             latents = mean + ops.exp(log_variance / 2) * draws
             drift = ops.square(mean) + ops.exp(log_variance) - 1 - log_variance
             found = _squared_error(decoder(latents), own) + ops.sum(drift, axis=-1) / 2
@@ -131,7 +133,7 @@ def _squared_error(images: Tensor, others: Tensor) -> Tensor:
 
 
 def _encoder(channels: int) -> keras.Model:
-    """To each latent's mean and log variance."""
+    """To each latent's mean, and the logit of its variance."""
     return keras.Sequential(
         [
             keras.Input((SIDE, SIDE, channels)),
