@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import gbn_keras as gbn
+from gbn_keras import backend
 from gbn_keras.evaluation.journal import InTurn
 from gbn_keras.fitting.feeding import ShuffledArrays
 from gbn_keras.layers import fast_paths, tiling, winograd
@@ -296,3 +297,17 @@ def test_a_failure_in_one_norm_stops_the_others_and_is_raised(monkeypatch):
     with pytest.raises(OSError, match="full"):
         gbn.evaluate(classifier, images, classes(classifier, images), THREAT, journal=FullDisk())
     assert not any("square" in name for name in started)
+
+
+def test_only_our_own_meant_retracing_goes_without_a_warning(caplog):
+    def ours(x):
+        return 2 * x
+
+    def theirs(x):
+        return 2 * x
+
+    for function in (backend.fused(ours), tf.function(theirs)):
+        for size in range(1, 8):
+            function(tf.ones(size))
+    assert "theirs" in caplog.text
+    assert "<locals>.ours" not in caplog.text

@@ -59,6 +59,8 @@ def fused(function: Function) -> Function:
     though not on JAX, integers are fixed too.
     """
     compiled = tf.function(function, jit_compile=True, autograph=False)
+    # A trace for each norm and shape is meant, so TensorFlow's warning of retracing would mislead.
+    tf.get_logger().addFilter(lambda record: repr(function) not in str(record.msg))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
