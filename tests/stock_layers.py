@@ -51,7 +51,6 @@ ACTIVATIONS = {
 ACTIVATIONS["glu"] = ops.glu
 ACTIVATIONS["threshold"] = lambda x: keras.activations.threshold(x, 0.1, -1.0)
 
-# Keras itself cannot run a Functional model with RandomCrop or Equalization at inference.
 BY_RANK = {"1D": rows, "2D": same, "3D": volume}
 ARGUMENTS = {
     "Conv{}": (2, 2), "Conv{}Transpose": (2, 2), "SeparableConv{}": (2, 2),
@@ -60,6 +59,7 @@ ARGUMENTS = {
     "GlobalAveragePooling{}": (), "UpSampling{}": (), "ZeroPadding{}": (),
     "SpatialDropout{}": (0.5,),
 }  # fmt: skip
+# Keras itself cannot run a Functional model with RandomCrop or Equalization at inference.
 LAYERS = {
     name.format(rank): on(prepare, name.format(rank), *arguments)
     for name, arguments in ARGUMENTS.items()

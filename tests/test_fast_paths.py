@@ -1,7 +1,9 @@
 """Each fast path equals the plain one."""
 
 import contextlib
+import gc
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -311,3 +313,14 @@ def test_only_our_own_meant_retracing_goes_without_a_warning(caplog):
             function(tf.ones(size))
     assert "theirs" in caplog.text
     assert "<locals>.ours" not in caplog.text
+
+
+def test_a_fused_function_is_freed_with_its_last_user():
+    def doubled(x):
+        return 2 * x
+
+    backend.fused(doubled)(tf.ones(2))
+    reference = weakref.ref(doubled)
+    del doubled
+    gc.collect()
+    assert reference() is None

@@ -60,7 +60,8 @@ def fused(function: Function) -> Function:
     """
     compiled = tf.function(function, jit_compile=True, autograph=False)
     # A trace for each norm and shape is meant, so TensorFlow's warning of retracing would mislead.
-    tf.get_logger().addFilter(lambda record: repr(function) not in str(record.msg))
+    name = repr(function)  # The logger must not keep the function, which may hold a model.
+    tf.get_logger().addFilter(lambda record: name not in str(record.msg))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
