@@ -80,7 +80,7 @@ class Detour(TorchFunctionMode):
             return func(*args, **options)
         if name == "max_pool2d" and isinstance(result := func(*args, **options), torch.Tensor):
             share = min(self.softness, 1.0)
-            spread = functional.adaptive_avg_pool2d(values, result.shape[-2:])  # type: ignore[arg-type]
+            spread = functional.adaptive_avg_pool2d(values, result.shape[-2:])
             return _valued(result, (1 - share) * result + share * spread)
         if name not in ("relu", "relu6", "hardtanh", "sigmoid", "tanh"):
             return func(*args, **options)
