@@ -15,9 +15,10 @@ import gbn_keras as gbn
 from gbn_keras import backend
 from gbn_keras.evaluation.journal import InTurn
 from gbn_keras.fitting.feeding import ShuffledArrays
-from gbn_keras.layers import fast_paths, tiling, winograd
+from gbn_keras.layers import fast_paths, fused_paths, tiling, winograd
 from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
+from gbn_keras.layers.rows import Rows
 from tests.helpers import (
     THREAT,
     batch,
@@ -49,17 +50,18 @@ def stock_convolution(inputs, *options):
     return value_and_gradient(lambda x: ops.conv(x, *options), inputs)
 
 
-@pytest.mark.parametrize(
-    "convolve", [tiling.tiled_convolution, tiling.convolution_with_tiled_gradient]
-)
+def on_rows(inputs, *options):
+    return Rows.of(inputs).convolved(*options).channels_last()
+
+
+@pytest.mark.parametrize("convolve", [on_rows, tiling.convolution_with_tiled_gradient])
 def test_tiled_convolutions_equal_the_stock_one(convolve):
     random = np.random.default_rng(0)
     for _ in range(40):
         height, width, channels = random.integers([5, 5, 1], [12, 12, 9])
         inputs = tf.constant(random.normal(size=(2, height, width, channels)), "float32")
-        kernel = tf.constant(
-            random.normal(size=(*random.integers(1, 6, 2), channels, 3)), "float32"
-        )
+        sizes = (*random.integers(1, 6, 2), channels, random.choice([3, 12]))
+        kernel = tf.constant(random.normal(size=sizes), "float32")
         options = (
             kernel,
             tuple(random.integers(1, 4, 2).tolist()),
@@ -138,9 +140,20 @@ def test_a_strided_shortcut_on_few_channels_gets_the_right_step():
 
 def test_pooling_equals_the_stock_layer_on_ties_and_odd_sizes():
     inputs = tf.constant(np.random.default_rng(0).integers(3, size=(3, 7, 6, 2)), "float32")
-    assert_same(
-        *(value_and_gradient(f, inputs) for f in (tiling.max_pool_2x2, layers.MaxPooling2D()))
+    found = value_and_gradient(lambda x: Rows.of(x).pooled().channels_last(), inputs)
+    assert_same(found, value_and_gradient(layers.MaxPooling2D(), inputs))
+
+
+def test_the_moments_of_rows_leave_out_what_overhangs_the_last_tile():
+    inputs, kernel = (
+        np.random.default_rng(0).random(size) for size in ((2, 7, 9, 1), (3, 3, 1, 2))
     )
+    rows = Rows.of(ops.cast(inputs, "float32")).convolved(
+        ops.cast(kernel, "float32"), (1, 1), "valid"
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(inputs, (3, 3), (1, 2))
+    outputs = np.einsum("nhwcij,ijcf->nhwf", windows, kernel)
+    assert_same(rows.moments(), (outputs.mean((1, 2)), outputs.var((1, 2))))
 
 
 def randomised(model):
@@ -163,6 +176,22 @@ class Own(keras.Model):
     def call(self, images):
         features = self.convolution(images)
         return ops.mean(ops.relu(self.norm(features)) * features, (1, 2))
+
+
+def across_channels():
+    """Layers that must not take the rows' last axis for the channels."""
+    return keras.Sequential(
+        [
+            keras.Input((16, 17, 3)),
+            layers.Conv2D(4, 3, activation="softmax"),
+            layers.Conv2D(4, 3),
+            layers.BatchNormalization(axis=1),
+            layers.Conv2D(4, 3),
+            layers.LeakyReLU(),
+            layers.Activation("softmax"),
+            layers.Flatten(),
+        ]
+    )
 
 
 def ported(padding):
@@ -188,6 +217,10 @@ def ported(padding):
         (lambda: gbn.models.lenet((16, 17, 3), 4, gates="shared"), 1, False),
         (lambda: gbn.models.lenet((16, 17, 3), 4, gates="paper"), None, False),
         (lambda: gbn.models.lenet((16, 17, 3), 4), None, True),
+        (lambda: gbn.models.lenet((16, 17, 3), 4, "mn"), None, True),
+        (lambda: gbn.models.lenet((16, 17, 3), 4, gates="shared"), 1, True),
+        (lambda: gbn.models.lenet((16, 17, 3), 4, gates="paper"), None, True),
+        (across_channels, None, True),
         (lambda: gbn.models.resnet20((16, 17, 3), 4, "bn"), None, False),
         (lambda: gbn.models.backbone("resnet18", (16, 17, 3), 4, weights=None, stages=2), 1, False),
         (Own, None, False),
@@ -200,9 +233,10 @@ def test_a_rewritten_model_equals_the_original(make, domain, is_fused):
     model, images = make(), tf.constant(batch(3, (16, 17, 3))[0])
     model(images)
     randomised(model)
+    rewritten = fused_paths.fused_inference if is_fused else fast_paths.fast_inference
 
     def fast(inputs):
-        with gbn.routing(domain), fast_paths.fast_inference(model, is_fused):
+        with gbn.routing(domain), rewritten(model):
             assert any("call" in vars(layer) for layer in all_layers(model))
             return model(inputs, training=False)
 
@@ -222,12 +256,16 @@ def test_only_known_narrow_models_are_compiled_whole():
     wide = keras.Sequential([keras.Input((8, 8, 1)), layers.Conv2D(32, 3)])
     answers = []
     tf.function(
-        lambda: answers.extend(fast_paths.pays_to_fuse(m, True) for m in (lenet, resizing, wide))
+        lambda: answers.extend(fused_paths.pays_to_fuse(m, True) for m in (lenet, resizing, wide))
     )()
     assert answers == [not tf.config.list_physical_devices("GPU"), False, False]
 
 
-def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch):
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch, request, is_eager):
+    tf.config.run_functions_eagerly(is_eager)
+    request.addfinalizer(lambda: tf.config.run_functions_eagerly(False))
+
     def trained():
         keras.utils.set_random_seed(0)
         classifier = randomised(gbn.models.lenet((16, 16, 1), 3, num_domains=2))

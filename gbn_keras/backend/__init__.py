@@ -42,6 +42,7 @@ replica_count = _chosen.replica_count
 replica_index = _chosen.replica_index
 reporting_requirements = _chosen.reporting_requirements
 require = _chosen.require
+stored = _chosen.stored
 sum_over_replicas = _chosen.sum_over_replicas
 traced_ending = _chosen.traced_ending
 true_float32 = _chosen.true_float32

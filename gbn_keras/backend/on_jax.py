@@ -38,6 +38,10 @@ def fused(function: Function) -> Function:
     return function
 
 
+def stored(values: Any) -> Any:
+    return values
+
+
 def while_loop(condition: Function, body: Function, state: Any) -> Any:
     return jax.lax.while_loop(condition, body, jax.tree.map(jnp.asarray, state))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from gbn_core.endings import IMAGES, Ending, ending_of
 from gbn_core.errors import InputError
@@ -68,6 +69,15 @@ def fused(function: Function) -> Function:
         return compiled(*arguments)
 
     return call
+
+
+def stored(values: tf.Tensor) -> tf.Tensor:
+    """Inside `fused` only: computed once, where XLA would compute it again for each reader."""
+
+    def barrier(values: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(xla.optimization_barrier(values)[0], values.shape)
+
+    return tf.custom_gradient(lambda at: (barrier(at), lambda upstream: upstream))(values)
 
 
 def while_loop(condition: Function, body: Function, state: Any) -> Any:

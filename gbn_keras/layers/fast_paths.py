@@ -18,29 +18,13 @@ from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.layers import tiling, winograd
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
-from gbn_keras.layers.gates import ChannelStatistics, SharedGate
-from gbn_keras.layers.inspection import all_layers, trunk_layers
-from gbn_keras.layers.mode_normalization import ModeNormalization
+from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import current_routing
 
-# Measured: up to here, tiles under XLA beat the convolution kernels.
-NARROW_INPUT, NARROW_OUTPUT = 8, 16
+# Measured: up to here, tiles beat the convolution kernels.
+NARROW_INPUT = 8
 # Measured: from here on, Winograd's form beats them.
 WINOGRAD_CHANNELS = 64
-# Known to compile under XLA, gradients included. Any other layer keeps a model off that path.
-_FUSABLE = (
-    layers.InputLayer, layers.Conv2D, layers.Dense, layers.BatchNormalization, layers.MaxPooling2D,
-    layers.AveragePooling2D, layers.GlobalAveragePooling2D, layers.ZeroPadding2D, layers.Flatten,
-    layers.Reshape, layers.Activation, layers.ReLU, layers.LeakyReLU, layers.Softmax, layers.Add,
-    layers.Dropout, layers.Rescaling, layers.Normalization, keras.Sequential,
-    GatedBatchNormalization, ModeNormalization, SharedGate, ChannelStatistics,
-)  # fmt: skip
-
-
-def _is_fusable(layer: keras.Layer) -> bool:
-    if isinstance(layer, keras.Function):
-        return all(isinstance(operation, keras.Layer) for operation in layer.operations)
-    return type(layer) in _FUSABLE
 
 
 def is_plain_convolution(layer: keras.Layer) -> bool:
@@ -52,32 +36,8 @@ def is_plain_convolution(layer: keras.Layer) -> bool:
     )
 
 
-def _is_plain_pooling(layer: keras.Layer) -> bool:
-    return (
-        type(layer) is layers.MaxPooling2D
-        and layer.data_format == "channels_last"
-        and (layer.pool_size, layer.strides, layer.padding) == ((2, 2), (2, 2), "valid")
-    )
-
-
-def _is_narrow(layer: keras.Layer) -> bool:
-    return is_plain_convolution(layer) and layer.kernel.shape[2] <= NARROW_INPUT
-
-
-def pays_to_fuse(model: keras.Layer, uses_gates: bool) -> bool:
-    """Whether the model's convolutions are all so narrow that XLA wins on a CPU."""
-    inside = all_layers(model) if uses_gates else trunk_layers(model)
-    convolutions = [layer for layer in inside if isinstance(layer, layers.Conv2D)]
-    return (
-        backend.uses_cpu_kernels()
-        and bool(convolutions)
-        and all(_is_narrow(layer) and layer.filters <= NARROW_OUTPUT for layer in convolutions)
-        and all(map(_is_fusable, inside))
-    )
-
-
 def has_fast_paths(model: keras.Layer) -> bool:
-    return backend.is_on_cpu() and any(map(_Rewriter(False).replacement, all_layers(model)))
+    return backend.is_on_cpu() and any(map(_Rewriter().replacement, all_layers(model)))
 
 
 def quick_convolution(inputs: Tensor, kernel: Tensor, strides: Any, padding: str) -> Tensor:
@@ -105,15 +65,9 @@ def suits_winograd(
     return is_exact and channels >= max(WINOGRAD_CHANNELS, channels_per_side * max(sizes))
 
 
-def fast_inference(
-    model: keras.Layer, is_fused: bool = False
-) -> contextlib.AbstractContextManager[None]:
-    """Within it, `model(x, training=False)` gives the same outputs and input gradients, faster.
-
-    Args:
-        is_fused: Whether the pass is compiled whole by XLA; see `pays_to_fuse`.
-    """
-    return replacing_calls(model, _Rewriter(is_fused).replacement)
+def fast_inference(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Within it, `model(x, training=False)` gives the same outputs and input gradients, faster."""
+    return replacing_calls(model, _Rewriter().replacement)
 
 
 @contextlib.contextmanager
@@ -130,8 +84,7 @@ def replacing_calls(
 
 
 class _Rewriter:
-    def __init__(self, is_fused: bool) -> None:
-        self.is_fused = is_fused
+    def __init__(self) -> None:
         # Each linear convolution's output, and how to compute it again with other weights.
         self.convolved: list[tuple[Tensor, keras.Layer, Tensor]] = []
         # Each ZeroPadding2D's output, the layer, and its input.
@@ -142,14 +95,9 @@ class _Rewriter:
             return functools.partial(self._convolution, layer)
         if type(layer) is layers.ZeroPadding2D and layer.data_format == "channels_last":
             return functools.partial(self._padding, layer)
-        if type(layer) is layers.Normalization and not layer.invert and not self.is_fused:
+        if type(layer) is layers.Normalization and not layer.invert:
             return functools.partial(_standardization, layer)
-        if _is_plain_pooling(layer) and self.is_fused:
-            return tiling.max_pool_2x2
-        if (
-            type(layer) in (layers.BatchNormalization, GatedBatchNormalization)
-            and not self.is_fused
-        ):
+        if type(layer) in (layers.BatchNormalization, GatedBatchNormalization):
             return functools.partial(self._normalization, layer)
         return None
 
@@ -169,9 +117,7 @@ class _Rewriter:
 
     def _convolve(self, layer: keras.Layer, inputs: Tensor, kernel: Tensor, bias: Any) -> Tensor:
         inputs, padding = self._unpadded(layer, inputs)
-        is_tiled = self.is_fused and _is_narrow(layer) and None not in tuple(inputs.shape[1:])
-        convolve = tiling.tiled_convolution if is_tiled else quick_convolution
-        outputs = convolve(inputs, ops.cast(kernel, inputs.dtype), layer.strides, padding)
+        outputs = quick_convolution(inputs, ops.cast(kernel, inputs.dtype), layer.strides, padding)
         return outputs if bias is None else backend.add_bias(outputs, ops.cast(bias, inputs.dtype))
 
     def _convolution(self, layer: keras.Layer, inputs: Tensor) -> Tensor:
@@ -184,7 +130,7 @@ class _Rewriter:
         """Folds fixed factors into the convolution before. The graph drops the unused original."""
         features = inputs[0] if isinstance(inputs, list | tuple) else inputs
         source = next((entry for entry in self.convolved if entry[0] is features), None)
-        factors = None if source is None or options.get("training") else _fixed_factors(layer)
+        factors = None if source is None or options.get("training") else fixed_factors(layer)
         if source is None or factors is None:
             return type(layer).call(layer, inputs, **options)
         (_, convolution, before), (scale, shift) = source, factors
@@ -208,7 +154,7 @@ def _standardization(layer: keras.Layer, inputs: Tensor) -> Tensor:
     return ops.reshape((flat - mean) * scale, (-1, *shape))
 
 
-def _fixed_factors(layer: keras.Layer) -> tuple[Tensor, Tensor] | None:
+def fixed_factors(layer: keras.Layer) -> tuple[Tensor, Tensor] | None:
     """The layer's scale and shift, if they are the same for every example."""
     if isinstance(layer, GatedBatchNormalization):
         route = current_routing()

@@ -126,6 +126,11 @@ class GatedBatchNormalization(keras.Layer):
             )
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        features = ops.cast(inputs[0] if self._takes_probabilities else inputs, self.compute_dtype)
+        return moments.scale_and_shift(features, *self._factors(inputs, training))
+
+    def _factors(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        """Each example's scale and shift."""
         features, probabilities = inputs if self._takes_probabilities else (inputs, None)
         features = ops.cast(features, self.compute_dtype)
         route = current_routing()
@@ -151,9 +156,7 @@ class GatedBatchNormalization(keras.Layer):
             weights = route.remix(weights, _softmax(logits))
         scale, shift = self.branch_factors(mean, variance)
         # Equation 3 is linear in the gate, so the factors are mixed and not the outputs.
-        return moments.scale_and_shift(
-            features, ops.matmul(weights, scale), ops.matmul(weights, shift)
-        )
+        return ops.matmul(weights, scale), ops.matmul(weights, shift)
 
     def branch_factors(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Each branch as `scale * x + shift`, both `(num_domains, channels)`."""

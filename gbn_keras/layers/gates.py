@@ -14,6 +14,10 @@ from gbn_keras.layers.routing import current_routing
 Shape = tuple[int | None, ...]
 
 
+def channel_statistics(mean: Tensor, variance: Tensor) -> Tensor:
+    return ops.concatenate([mean, ops.sqrt(variance + 1e-4)], axis=-1)
+
+
 @keras.saving.register_keras_serializable("gbn_keras")
 class ChannelStatistics(keras.Layer):
     """Each example's channel means and standard deviations. Dense features pass through."""
@@ -21,9 +25,7 @@ class ChannelStatistics(keras.Layer):
     def call(self, features: Tensor) -> Tensor:
         if len(features.shape) == 2:
             return features
-        mean, variance = example_moments(features)
-        statistics = ops.concatenate([mean, ops.sqrt(variance + 1e-4)], axis=-1)
-        return ops.cast(statistics, self.compute_dtype)
+        return ops.cast(channel_statistics(*example_moments(features)), self.compute_dtype)
 
     def compute_output_shape(self, shape: Shape) -> Shape:
         return shape if len(shape) == 2 else (shape[0], 2 * (shape[-1] or 0))

@@ -78,7 +78,12 @@ class ModeNormalization(keras.Layer):
         self.gate.build((None, shape[-1]))
 
     def call(self, features: Tensor, training: bool = False) -> Tensor:
-        logits = self.gate(moments.example_moments(features)[0])
+        means, _ = moments.example_moments(features)
+        return moments.scale_and_shift(features, *self._factors(features, means, training))
+
+    def _factors(self, features: Tensor, means: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        """Each example's scale and shift."""
+        logits = self.gate(means)
         assignment = ops.softmax(logits) if self.num_modes > 1 else ops.ones_like(logits)
         mean, variance = self.moving_mean, self.moving_variance
         if training and self.trainable:
@@ -91,7 +96,7 @@ class ModeNormalization(keras.Layer):
         shift = ops.matmul(assignment, -scale * mean)
         if self.beta is not None:
             shift = shift + self.beta
-        return moments.scale_and_shift(features, ops.matmul(assignment, scale), shift)
+        return ops.matmul(assignment, scale), shift
 
     def compute_output_shape(self, shape: Shape) -> Shape:
         return shape

@@ -1,4 +1,4 @@
-"""Convolution as one matrix product over tiles of outputs.
+"""A convolution's gradient in its inputs, computed in tiles.
 
 A CPU's convolution kernels starve on few channels. Computing a tile of neighbouring outputs at
 once multiplies the channels by the tile's area, at the price of some products with zero.
@@ -22,23 +22,13 @@ class Axis(NamedTuple):
     outputs: int
     tile: int  # outputs in a tile
     block: int  # inputs between two tiles
-    span: int  # blocks that a tile reads
     before: int  # zeros in front
-
-    @property
-    def tiles(self) -> int:
-        return math.ceil(self.outputs / self.tile)
-
-    @property
-    def padded(self) -> int:
-        return (self.tiles + self.span - 1) * self.block
 
 
 def _axis(size: int, taps: int, stride: int, padding: str, tile: int) -> Axis:
     outputs = math.ceil(size / stride) if padding == "same" else (size - taps) // stride + 1
     before = max((outputs - 1) * stride + taps - size, 0) // 2
-    span = math.ceil(((tile - 1) * stride + taps) / (tile * stride))
-    return Axis(outputs, tile, tile * stride, span, before)
+    return Axis(outputs, tile, tile * stride, before)
 
 
 def same_padding(size: int, taps: int, stride: int) -> tuple[int, int]:
@@ -51,71 +41,6 @@ def _tile(channels: int, strides: tuple[int, int]) -> int:
     return next(
         size for size in (1, 2, 4) if channels * size**2 * math.prod(strides) >= ENOUGH_CHANNELS
     )
-
-
-def tiled_convolution(
-    features: Tensor, kernel: Tensor, strides: tuple[int, int], padding: str
-) -> Tensor:
-    """`keras.ops.conv` for channels-last features of a known size."""
-    _, height, width, channels = features.shape
-    filters = kernel.shape[-1]
-    tile = _tile(channels, strides)
-    down, across = (
-        _axis(size, taps, stride, padding, tile)
-        for size, taps, stride in zip((height, width), kernel.shape, strides, strict=False)
-    )
-    margins = [
-        (axis.before, max(axis.padded - size - axis.before, 0))
-        for axis, size in ((down, height), (across, width))
-    ]
-    padded = ops.pad(features, [(0, 0), *margins, (0, 0)])[:, : down.padded, : across.padded]
-    blocks = _to_blocks(padded, down.block, across.block)
-    patches = ops.concatenate(
-        [
-            blocks[:, row : row + down.tiles, column : column + across.tiles]
-            for row in range(down.span)
-            for column in range(across.span)
-        ],
-        axis=-1,
-    )
-
-    def shifted(row: int, column: int) -> Tensor:
-        starts = (row * strides[0], column * strides[1])
-        room = [
-            (start, axis.span * axis.block - start - taps)
-            for axis, start, taps in zip((down, across), starts, kernel.shape, strict=False)
-        ]
-        return ops.pad(kernel, [*room, (0, 0), (0, 0)])
-
-    kernels = ops.concatenate([shifted(*divmod(at, tile)) for at in range(tile**2)], axis=-1)
-    kernels = ops.reshape(kernels, (1, down.span * down.block, across.span * across.block, -1))
-    matrix = ops.reshape(_to_blocks(kernels, down.block, across.block), (patches.shape[-1], -1))
-    tiles = ops.matmul(ops.reshape(patches, (-1, patches.shape[-1])), matrix)
-    tiles = ops.reshape(tiles, (-1, down.tiles, across.tiles, tile, tile * filters))
-    outputs = ops.reshape(
-        ops.transpose(tiles, (0, 1, 3, 2, 4)), (-1, down.tiles * tile, across.tiles * tile, filters)
-    )
-    return outputs[:, : down.outputs, : across.outputs]
-
-
-def _to_blocks(values: Tensor, down: int, across: int) -> Tensor:
-    _, height, width, channels = values.shape
-    rows, columns = height // down, width // across
-    split = ops.reshape(values, (-1, rows, down, columns, across * channels))
-    return ops.reshape(
-        ops.transpose(split, (0, 1, 3, 2, 4)), (-1, rows, columns, down * across * channels)
-    )
-
-
-def max_pool_2x2(features: Tensor) -> Tensor:
-    """Ties go to the first position, as in the stock layer."""
-    _, height, width, channels = features.shape
-    even = features[:, : height // 2 * 2, : width // 2 * 2]
-    pairs = ops.reshape(even, (-1, height // 2, 2, width // 2, 2, channels))
-    for axis in (4, 2):
-        first, second = ops.unstack(pairs, 2, axis)
-        pairs = ops.where(first >= second, first, second)
-    return pairs
 
 
 def convolution_with_tiled_gradient(

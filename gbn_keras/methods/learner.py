@@ -15,7 +15,8 @@ from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.adapter import Adapter
-from gbn_keras.layers.fast_paths import fast_inference, pays_to_fuse
+from gbn_keras.layers.fast_paths import fast_inference
+from gbn_keras.layers.fused_paths import fused_inference, pays_to_fuse
 from gbn_keras.layers.routing import routing
 
 # In float16 an attack's gradient would underflow. A power of two changes nothing else.
@@ -42,7 +43,7 @@ class Learner:
     def logits(self, images: Tensor) -> Tensor:
         # Without a branch of its own, a gate-aware attack's routing must reach the layers.
         branch = contextlib.nullcontext() if self.domain is None else routing(self.domain)
-        with branch, fast_inference(self.classifier, self.is_fused):
+        with branch, (fused_inference if self.is_fused else fast_inference)(self.classifier):
             return self.forward(images, training=False)
 
     def climb(
