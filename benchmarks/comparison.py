@@ -2,6 +2,7 @@
 
 Repeat the command to go on. Finished trials, figures and weights are kept beside --results, so
 another machine can continue, and a newer suite attacks the same weights without training.
+On several cores, give each a process with its own --only, and then run one without.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import math
 import shutil
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gbn_keras as gbn
 from benchmarks import plain_twin
@@ -24,6 +26,7 @@ from gbn_keras.evaluation.suites import SUITES
 from training import run
 from training.data import hold_out, load_data
 from training.recipes import Recipe, to_toml
+from training.runs import pipeline
 from training.runs.assembly import make_method
 
 Keys = dict[str, Any]
@@ -96,8 +99,9 @@ class Comparison:
         recipe, folder = arguments.out / f"{label}.toml", arguments.out / label
         recipe.write_text(to_toml(recipe_for(keys, share * arguments.passes, self.available)))
         flags = ["--data", arguments.data, "--out", str(folder), "--resume"]
-        if status := run.main([str(recipe), *flags]):
-            raise SystemExit(status)
+        with mock.patch.dict(pipeline.EXPORTS, clear=True):  # Nothing would read them.
+            if status := run.main([str(recipe), *flags]):
+                raise SystemExit(status)
         return folder / "model.keras"
 
     def validation_union(self, model: Path) -> float:

@@ -9,6 +9,7 @@ import pytest
 import gbn_keras as gbn
 from benchmarks import comparison, plain_twin
 from benchmarks.comparison_table import comparison_table
+from benchmarks.measurements import Results
 from benchmarks.models import PAPER_THREAT
 from tests.helpers import batch
 from training.recipes import Recipe
@@ -77,3 +78,12 @@ def test_kept_weights_are_judged_again_without_training(tmp_path, monkeypatch, c
     results.write_text(json.dumps({k: v for k, v in kept.items() if not k.startswith("test/")}))
     assert printed("second") == first and "`vanilla`" in first
     assert not any((tmp_path / "second").iterdir())
+
+
+def test_two_benchmarks_that_share_a_file_keep_each_others_results(tmp_path):
+    path = tmp_path / "new" / "results.json"
+    first, second = Results(path), Results(path)
+    first.get("a", lambda: 1)
+    second.get("b", lambda: 2)
+    first.get("c", lambda: 3)
+    assert json.loads(path.read_text()) == {"a": 1, "b": 2, "c": 3}
