@@ -23,6 +23,7 @@ _LABELS = {
     "pretrained-mnist": '`pretrained("mnist")`',
     "pretrained-mnist-standard-4": "The same",
     "pretrained-cifar10": '`pretrained("cifar10")`',
+    "cifar10-twin": "Its plain twin",
     "flowers": "`gbn-train --data flowers/`",
     "first-run": "`make run`",
     "paper-mnist": "`paper-mnist`, 4 epochs",
@@ -71,6 +72,15 @@ def twins(runs: Json) -> str:
         for name, seeds in groups.items()
     ]
     return _table(["Model", "Clean", *NORMS, "Union", "Union by seed"], rows)
+
+
+def short_attacks(found: Json) -> str:
+    """From the images that `benchmarks.abs_row` left standing."""
+    left = [set(found[f"{norm}/apgd"]) for norm in NORMS]
+    columns = (found["clean"], *left, set.intersection(*left))
+    shares = [_percent(len(each) / found["examples"]) for each in columns]
+    judge = f"PGD and short APGD, {found['examples']} images"
+    return _table(["Clean", *NORMS, "Union", "Judged by"], [[*shares, judge]])
 
 
 def fixed_gates(found: Json) -> str:
@@ -187,7 +197,7 @@ _OF_ONE_FILE: dict[str, Callable[[Json], str]] = {
         each.__name__: each
         for each in (
             twins, fixed_gates, gate_signal, dead_gate, strength, single_attacks,
-            hidden_gradients, frameworks, races,
+            hidden_gradients, frameworks, races, short_attacks,
         )
     },
 }  # fmt: skip

@@ -3,14 +3,16 @@
 import json
 import sys
 
+import keras
 import numpy as np
 import pytest
 
 import gbn_keras as gbn
-from benchmarks import comparison, plain_twin
+from benchmarks import abs_row, comparison, plain_twin
 from benchmarks.comparison_table import comparison_table
 from benchmarks.measurements import Results
 from benchmarks.models import PAPER_THREAT
+from benchmarks.tables import short_attacks
 from tests.helpers import batch
 from training.recipes import Recipe
 from training.runs.assembly import make_method
@@ -87,3 +89,22 @@ def test_two_benchmarks_that_share_a_file_keep_each_others_results(tmp_path):
     second.get("b", lambda: 2)
     first.get("c", lambda: 3)
     assert json.loads(path.read_text()) == {"a": 1, "b": 2, "c": 3}
+
+
+def test_the_row_of_short_attacks_leaves_the_images_beyond_each_radius(tmp_path, monkeypatch):
+    """The class is 1 above a mean of 0.4, which the balls move by 10 / 784, 2 / 28 and 0.3."""
+    model = keras.Sequential(
+        [keras.Input((28, 28, 1)), keras.layers.Flatten(), keras.layers.Dense(2)]
+    )
+    model.set_weights([np.tile([0, 1 / 784], (784, 1)), np.array([0.4, 0])])
+    model.save(tmp_path / "model.keras")
+    images = np.ones((5, 28, 28, 1), "float32")
+    images *= np.float32([0.3, 0.405, 0.44, 0.6, 0.8]).reshape(5, 1, 1, 1)
+    monkeypatch.setattr(abs_row, "test_images", lambda *_: (images, np.ones(5, int)))
+    words = ["abs_row", tmp_path / "model.keras", "--results", tmp_path / "row.json"]
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    abs_row.main()
+    found = json.loads((tmp_path / "row.json").read_text())
+    assert [found[f"{norm}/apgd"] for norm in ("l1", "l2", "linf")] == [[2, 3, 4], [3, 4], [4]]
+    row = short_attacks(found).splitlines()[-1].replace("|", "").split()
+    assert row[:5] == ["80.0", "60.0", "40.0", "20.0", "20.0"]
