@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from gbn_keras.backend import Tensor, stored
-from gbn_keras.layers.tiling import same_padding
+from gbn_keras.layers.tiling import outputs_and_margin
 
 # Measured: from this many outputs in a tile on, the product runs at full speed.
 ENOUGH_OUTPUTS = 48
@@ -74,10 +74,10 @@ class Rows:
         kernel = ops.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)])
         for axis, (size, stride) in enumerate(zip(self.places.shape, strides, strict=True)):
             taps = kernel.shape[3 * axis] - 1
-            margins = same_padding(size, taps, stride) if padding == "same" else (0, 0)
-            outputs.append((size + sum(margins) - taps) // stride + 1)
+            count, before = outputs_and_margin(size, taps, stride, padding)
+            outputs.append(count)
             window = np.arange((2 * half - 1) * stride + taps)
-            read = window[:, None] + stride * np.arange(0, outputs[-1], 2 * half) - margins[0]
+            read = window[:, None] + stride * np.arange(0, count, 2 * half) - before
             reads.append(np.where((read >= 0) & (read < size), read, -1))
             tap = window - stride * np.arange(2 * half).reshape(half, 2, 1)
             kernel = ops.take(kernel, np.where((tap >= 0) & (tap < taps), tap, taps), 3 * axis)

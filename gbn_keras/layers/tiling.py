@@ -26,9 +26,14 @@ class Axis(NamedTuple):
 
 
 def _axis(size: int, taps: int, stride: int, padding: str, tile: int) -> Axis:
-    outputs = math.ceil(size / stride) if padding == "same" else (size - taps) // stride + 1
-    before = max((outputs - 1) * stride + taps - size, 0) // 2
+    outputs, before = outputs_and_margin(size, taps, stride, padding)
     return Axis(outputs, tile, tile * stride, before)
+
+
+def outputs_and_margin(size: int, taps: int, stride: int, padding: str) -> tuple[int, int]:
+    """A convolution's outputs along an axis, and the zeros in front of its inputs."""
+    before, after = same_padding(size, taps, stride) if padding == "same" else (0, 0)
+    return (before + size + after - taps) // stride + 1, before
 
 
 def same_padding(size: int, taps: int, stride: int) -> tuple[int, int]:
