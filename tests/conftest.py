@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # As gbn_keras does, but here Keras is imported first. Other kernels than the commands' would round
@@ -16,5 +17,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def seeded_float32():
     keras.utils.set_random_seed(0)
+    if torch := sys.modules.get("torch"):  # Keras seeds it only as its own backend.
+        torch.manual_seed(0)
     yield
     keras.config.set_dtype_policy("float32")

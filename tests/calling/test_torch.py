@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
+from gbn_keras.attacks.losses import margin
 from tests.calling.tools import (
     IMAGES,
     LABELS,
@@ -75,9 +76,11 @@ def test_a_module_and_its_file_give_pytorchs_logits_and_gradients(form, tmp_path
     mean, std = (torch.tensor(each)[:, None, None] for each in (MEAN, STD))
     logits = module((point - mean) / std)["scores"]
     np.testing.assert_allclose(wrapped(IMAGES[:5]), logits.detach(), atol=1e-5)
-    nn.functional.cross_entropy(logits, labels := logits.argmax(1)).backward()
-    attack = gbn.attacks.PGD("linf", 1e-3, steps=1, step_size=1e-3, random_start=False)
-    moves = attack(wrapped, IMAGES[:5], labels.numpy()) - IMAGES[:5]
+    # An attack keeps only a step that raises the margin, which cross-entropy's need not do.
+    best = logits.topk(2)
+    (best.values[:, 1] - best.values[:, 0]).sum().backward()
+    attack = gbn.attacks.PGD("linf", 1e-3, steps=1, step_size=1e-3, random_start=False, loss=margin)
+    moves = attack(wrapped, IMAGES[:5], best.indices[:, 0].numpy()) - IMAGES[:5]
     assert (np.sign(moves) == point.grad.sign().permute(0, 2, 3, 1).numpy()).mean() > 0.99
 
 
