@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("--data", default="mnist", help="all of MNIST, in any form of --data")
     parser.add_argument("--model", default="lenet", choices=gbn.models.ARCHITECTURES)
     parser.add_argument("--passes", type=int, default=12_000_000, help="for each model")
-    parser.add_argument("--examples", type=int, default=1000, help="test images")
+    parser.add_argument("--examples", type=int, default=500, help="test images")
     parser.add_argument("--only", nargs="+", choices=ENTRANTS, help="these, with one seed")
     parser.add_argument("--results", type=Path, default=Path("runs/comparison/results.json"))
     parser.add_argument("--out", type=Path, default=Path("runs/comparison"), help="for the runs")
