@@ -167,7 +167,7 @@ def main() -> None:
     if (stored := comparison.results.get("settings", lambda: settings)) != settings:
         parser.error(f"{arguments.results} was made with {json.dumps(stored)}. Choose another.")
     comparison.carry_out(arguments.only or list(ENTRANTS))
-    print(comparison_table(comparison.results.known))
+    print(comparison_table(comparison.results.known), end="")
 
 
 if __name__ == "__main__":

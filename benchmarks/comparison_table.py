@@ -4,8 +4,8 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from tabulate import tabulate
 
+from benchmarks.markdown import markdown_table, percent
 from training.reporting.pairing import paired
 
 TWINS = {"gbn-hardened": "plain-twin", "gbn-fast": "fast"}
@@ -35,8 +35,9 @@ def comparison_table(results: dict[str, Any]) -> str:
         clean = np.mean([run["clean"] for run in runs[name]])
         shares = (clean, *survives[name].mean((0, 2)), unions[name].mean())
         tests = (p_value(name, other) for other in (ranked[0], TWINS.get(name)))
-        rows.append([f"`{name}`", len(runs[name]), *(f"{100 * s:.1f}" for s in shares), *tests])
+        by_seed = ", ".join(map(percent, survives[name].all(1).mean(1)))
+        rows.append([f"`{name}`", *map(percent, shares), by_seed, *tests])
     norms = runs[ranked[0]][0]["survives"]
-    headers = ["Method", "Seeds", "Clean", *norms, "Union", "p, against the best", "p, its twin"]
-    table = tabulate(rows, headers, "github", disable_numparse=True)
-    return f"Under `standard`, version {version}:\n\n{table}"
+    judge = f"`standard` {version}, {len(unions[ranked[0]])} images"
+    headers = [judge, "Clean", *norms, "Union", "By seed", "p, against the best", "p, its twin"]
+    return markdown_table(headers, rows)

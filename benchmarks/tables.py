@@ -6,10 +6,12 @@ A page asks for one with a line `<!-- table: NAME FILE... -->`, and gets it belo
 import json
 import re
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.comparison_table import comparison_table
+from benchmarks.markdown import markdown_table, percent
 from gbn_core.destination import write_text
 
 ROOT = Path(__file__).parent.parent
@@ -31,15 +33,6 @@ _LABELS = {
 }
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = (headers, ["---"] * len(headers), *rows)
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-
-
-def _percent(*shares: float) -> str:
-    return f"{100 * statistics.fmean(shares):.1f}"
-
-
 def _judge(report: Json) -> str:
     return f"`{report['suite']}` {report['suite_version']}, {report['examples']:,} images"
 
@@ -48,14 +41,14 @@ def reports(**files: Json) -> str:
     rows = [
         [
             _LABELS[name],
-            _percent(report["clean"]),
-            *(_percent(report["norms"][norm]["accuracy"]) for norm in NORMS),
-            "{} [{}, {}]".format(*map(_percent, (report["union"], *report["union_interval"]))),
+            percent(report["clean"]),
+            *(percent(report["norms"][norm]["accuracy"]) for norm in NORMS),
+            "{} [{}, {}]".format(*map(percent, (report["union"], *report["union_interval"]))),
             _judge(report),
         ]
         for name, report in files.items()
     ]
-    return _table(["Model", "Clean", *NORMS, "Union", "Judged by"], rows)
+    return markdown_table(["Model", "Clean", *NORMS, "Union", "Judged by"], rows)
 
 
 def twins(runs: Json) -> str:
@@ -66,44 +59,48 @@ def twins(runs: Json) -> str:
     rows = [
         [
             name,
-            *(_percent(*(run[key] for run in seeds)) for key in ("clean", *NORMS, "union")),
-            ", ".join(_percent(run["union"]) for run in seeds),
+            *(percent(*(run[key] for run in seeds)) for key in ("clean", *NORMS, "union")),
+            ", ".join(percent(run["union"]) for run in seeds),
         ]
         for name, seeds in groups.items()
     ]
-    return _table(["Model", "Clean", *NORMS, "Union", "Union by seed"], rows)
+    return markdown_table(["Model", "Clean", *NORMS, "Union", "Union by seed"], rows)
 
 
 def short_attacks(found: Json) -> str:
     """From the images that `benchmarks.abs_row` left standing."""
     left = [set(found[f"{norm}/apgd"]) for norm in NORMS]
     columns = (found["clean"], *left, set.intersection(*left))
-    shares = [_percent(len(each) / found["examples"]) for each in columns]
+    shares = [percent(len(each) / found["examples"]) for each in columns]
     judge = f"PGD and short APGD, {found['examples']} images"
-    return _table(["Clean", *NORMS, "Union", "Judged by"], [[*shares, judge]])
+    return markdown_table(["Clean", *NORMS, "Union", "Judged by"], [[*shares, judge]])
 
 
 def fixed_gates(found: Json) -> str:
     fixed = {name.replace("_", " "): each for name, each in found.items() if "union" in each}
     rows = [
-        [row, *(_percent(each[row.lower()]) for each in fixed.values())]
+        [row, *(percent(each[row.lower()]) for each in fixed.values())]
         for row in ("Clean", "Union")
     ]
-    return _table(["Gates fixed to", *fixed], rows)
+    return markdown_table(["Gates fixed to", *fixed], rows)
 
 
 def gate_signal(found: Json) -> str:
     inputs = next(iter(found.values()))
-    return _table(["Data", *inputs], ([k, *map(_percent, v.values())] for k, v in found.items()))
+    return markdown_table(
+        ["Data", *inputs], ([k, *map(percent, v.values())] for k, v in found.items())
+    )
 
 
 def dead_gate(found: Json) -> str:
     steps = sorted(next(iter(found.values())), key=int)
     rows = [
-        [name, *(run[step]["alive"] for step in steps), _percent(run[steps[-1]]["gate_accuracy"])]
+        [name, *(run[step]["alive"] for step in steps), percent(run[steps[-1]]["gate_accuracy"])]
         for name, run in found.items()
     ]
-    return _table(["Start", *(f"After {step} steps" for step in steps), "Gate's accuracy"], rows)
+    return markdown_table(
+        ["Start", *(f"After {step} steps" for step in steps), "Gate's accuracy"], rows
+    )
 
 
 def suite_times(found: Json, kind: str, suites: Sequence[str]) -> str:
@@ -119,7 +116,7 @@ def suite_times(found: Json, kind: str, suites: Sequence[str]) -> str:
         f"{sum(run['seconds'] for run in column):.0f} s"
         for column in zip(*runs.values(), strict=True)
     ]
-    return _table(["Model", "Images", *suites], [*rows, ["All", "", *totals]])
+    return markdown_table(["Model", "Images", *suites], [*rows, ["All", "", *totals]])
 
 
 def strength(found: Json) -> str:
@@ -129,7 +126,7 @@ def strength(found: Json) -> str:
         if kind == "autoattack":
             ours, ball = found[f"standard/{name}/{norm}"], f"{norm} {peer['radius']:.3g}"
             rows.append([f"`{name}`", ball, peer["examples"], ours["standing"], peer["robust"]])
-    return _table(["Model", "Ball", "Images", "`standard`", "AutoAttack"], rows)
+    return markdown_table(["Model", "Ball", "Images", "`standard`", "AutoAttack"], rows)
 
 
 def single_attacks(found: Json) -> str:
@@ -142,7 +139,7 @@ def single_attacks(found: Json) -> str:
         [norm, *(f"{mean('ours', norm, name)} / {mean('peer', norm, name)}" for name in names)]
         for norm in NORMS
     ]
-    return _table(["Norm", *names], rows)
+    return markdown_table(["Norm", *names], rows)
 
 
 def hidden_gradients(found: Json) -> str:
@@ -150,16 +147,16 @@ def hidden_gradients(found: Json) -> str:
         [name, *(" / ".join(map(str, left)) for left in row.values())]
         for name, row in found["left"].items()
     ]
-    return _table(["In front of the model", *next(iter(found["left"].values()))], rows)
+    return markdown_table(["In front of the model", *next(iter(found["left"].values()))], rows)
 
 
 def frameworks(found: Json) -> str:
     rows = [
-        [name, _percent(each["clean"]), _percent(each["attacked"]), each["seconds"]]
+        [name, percent(each["clean"]), percent(each["attacked"]), each["seconds"]]
         for name, each in found.items()
         if isinstance(each, dict)
     ]
-    return _table(["Form", "Clean", "Under PGD", "Seconds"], rows)
+    return markdown_table(["Form", "Clean", "Under PGD", "Seconds"], rows)
 
 
 def _speed_rows(found: Json, key: str) -> list[Json]:
@@ -176,7 +173,7 @@ def races(found: Json) -> str:
         ]
         for row in _speed_rows(found, "ratio")
     ]
-    return _table(["Work", "Ours", "Peer", "Peer's time / ours", "Rounds"], rows)
+    return markdown_table(["Work", "Ours", "Peer", "Peer's time / ours", "Rounds"], rows)
 
 
 def memory(**files: Json) -> str:
@@ -185,11 +182,12 @@ def memory(**files: Json) -> str:
         for found in files.values()
         for row in _speed_rows(found, "peak_gb")
     ]
-    return _table(["Work", "Seconds", "Peak GiB"], rows)
+    return markdown_table(["Work", "Seconds", "Peak GiB"], rows)
 
 
 _OF_SEVERAL_FILES: dict[str, Callable[..., str]] = {"reports": reports, "memory": memory}
 _OF_ONE_FILE: dict[str, Callable[[Json], str]] = {
+    "comparison": comparison_table,
     "suites": lambda found: suite_times(found, "suites", ("standard-4", "standard", "quick")),
     "peer": lambda found: suite_times(found, "peer", ("autoattack", "standard")),
     "peer_on_few": lambda found: suite_times(found, "peer-on-few", ("autoattack", "standard")),

@@ -15,6 +15,7 @@ from benchmarks.models import PAPER_THREAT
 from benchmarks.tables import short_attacks
 from tests.helpers import batch
 from training.recipes import Recipe
+from training.reporting.pairing import paired
 from training.runs.assembly import make_method
 
 
@@ -47,11 +48,26 @@ def test_the_table_averages_seeds_and_pairs_images():
         }
     )
     rows = [line.replace("|", "").split() for line in table.splitlines()[-2:]]
-    # Behind on six images and ahead on none: p = 2 / 2**6.
+    # Behind by 1 on five images and by 0.5 on one: z = 5.5 / sqrt(5.25) = 2.4.
     assert rows == [
-        ["`fast`", "1", "100.0", "100.0", "75.0", "75.0"],
-        ["`gbn-fast`", "2", "100.0", "12.5", "93.8", "6.2", "0.031", "0.031"],
+        ["`fast`", "100.0", "100.0", "75.0", "75.0", "75.0"],
+        ["`gbn-fast`", "100.0", "12.5", "93.8", "6.2", "12.5,", "0.0", "0.016", "0.016"],
     ]
+
+
+@pytest.mark.parametrize("seeds", [(1, 1), (3, 1), (1, 3), (3, 3), (5, 2)])
+def test_equal_methods_differ_by_chance_alone_and_a_better_one_is_seen(seeds):
+    random = np.random.default_rng(0)
+
+    def share_of_findings(*accuracies):
+        pairs = [
+            random.binomial(count, accuracy, (300, 500)) / count
+            for count, accuracy in zip(seeds, accuracies, strict=True)
+        ]
+        return np.mean([paired(*pair).p_value < 0.05 for pair in zip(*pairs, strict=True)])
+
+    assert share_of_findings(0.8, 0.8) < 0.09
+    assert share_of_findings(0.8, 0.7) > 0.9
 
 
 @pytest.mark.slow

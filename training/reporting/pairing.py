@@ -42,8 +42,16 @@ def survivals(folder: Path, examples: int) -> np.ndarray | None:
 def paired(best: np.ndarray, other: np.ndarray) -> Pairing:
     """From each image's share of seeds that it survives.
 
-    It is the exact sign test on the images where the two differ: for single runs, McNemar's.
+    For single runs it is McNemar's exact test. Shares get its form for clustered pairs (Durkalski
+    et al., 2003): a mean of seeds is more often a little behind one equally good run than ahead.
     """
-    ahead, behind = int((best > other + 1e-9).sum()), int((other > best + 1e-9).sum())
-    p_value = stats.binomtest(ahead, ahead + behind).pvalue if ahead + behind else 1.0
+    gaps = best.astype(float) - other
+    gaps = gaps[abs(gaps) > 1e-9]
+    ahead, behind = int((gaps > 0).sum()), int((gaps < 0).sum())
+    if not len(gaps):
+        p_value = 1.0
+    elif np.allclose(abs(gaps), abs(gaps[0])):
+        p_value = stats.binomtest(ahead, len(gaps)).pvalue
+    else:
+        p_value = stats.chi2.sf(gaps.sum() ** 2 / np.square(gaps).sum(), df=1)
     return Pairing(ahead, behind, float(p_value))
