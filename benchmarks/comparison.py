@@ -61,7 +61,9 @@ ENTRANTS: dict[str, Keys] = {
     **{name: {"method": name} for name in ("vanilla", "pat", "avg", "max", "msd", "mn", "mbn")},
     **{f"pgd-{norm}": {"method": "pgd", "train_norms": [norm]} for norm in PAPER_THREAT.norms},
     "trades": {"method": "trades", "train_norms": ["linf"]},
-    **{name: {"method": name} for name in ("gbn", "eat", "ramp", "gbn-fast", "fast")},
+    **{name: {"method": name} for name in ("gbn", "eat", "gbn-fast", "fast")},
+    # The blend halves each epoch's change, and a trial's one epoch is all that it has learned.
+    "ramp": {"method": "ramp", "method_options": {"projection": False}},
     **{name: {"method": name, **AS_TOLD} for name in ("gbn-hardened", plain_twin.NAME)},
 }
 

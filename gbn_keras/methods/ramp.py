@@ -26,8 +26,9 @@ class RAMP(Method):
         pairing: The weight of KL(linf prediction || l1 prediction), which is averaged over the
             examples that survive linf.
         projection: Whether each epoch ends by blending in the part of a clean epoch that agrees
-            with it. With `averaging`, the average follows the steps, and so sees each blend only
-            in the next epoch.
+            with it. That halves the epoch's own change, so turn it off for a run of few epochs
+            from nothing. With `averaging`, the average follows the steps, and so sees each blend
+            only in the next epoch.
     """
 
     attack: str = "apgd"
