@@ -23,6 +23,12 @@ class Bearing(NamedTuple):
     logits: Tensor
 
 
+def aimed_loss(logits: Tensor, labels: Tensor, aims: Tensor) -> Tensor:
+    """The aimed class's lead, or the log odds of any mistake where the aim is `UNTARGETED`."""
+    aimed = losses.targeted_margin(logits, labels, aims)
+    return ops.where(ops.equal(aims, UNTARGETED), losses.log_odds(logits, labels), aimed)
+
+
 def bearing(
     victim: Victim,
     guide: str,
@@ -34,17 +40,13 @@ def bearing(
     """Toward each aimed class, or any wrong one. Each guide is traced once, for all norms."""
 
     def compute(points: Tensor, labels: Tensor, aims: Tensor, softness: Tensor) -> Bearing:
-        def loss(logits: Tensor) -> Tensor:
-            aimed = losses.targeted_margin(logits, labels, aims)
-            return ops.where(ops.equal(aims, UNTARGETED), losses.log_odds(logits, labels), aimed)
-
         def objective(at: Tensor) -> tuple[Tensor, Tensor]:
             if guide == "soft-gates":
                 with routing(temperature=softening(1 + (HOTTEST - 1) * softness)):
                     softened = victim.logits(at)
-                return loss(softened), real_logits(victim, at)
+                return aimed_loss(softened, labels, aims), real_logits(victim, at)
             logits = victim.logits(at, detour=None if guide == "model" else guide)
-            return loss(logits), logits
+            return aimed_loss(logits, labels, aims), logits
 
         if guide in ("smoothed", *DETOURS) and not victim.attacked.source.has_own_detours:
             return Bearing(*backend.detour(guide, objective, points, victim.image_shape, softness))

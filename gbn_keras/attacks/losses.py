@@ -21,6 +21,11 @@ def _rivals(logits: Tensor, labels: Tensor) -> Tensor:
     return ops.where(_is_class(logits, labels), -1e30, logits)
 
 
+def top_rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Each example's `count` likeliest wrong classes, the likeliest first."""
+    return ops.top_k(_rivals(logits, labels), count)[1]
+
+
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
     """How far the best wrong class is ahead of the right one."""
     return ops.max(_rivals(logits, labels), axis=-1) - logit_of(logits, labels)

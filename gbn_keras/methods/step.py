@@ -16,6 +16,7 @@ from gbn_keras.attacks import PGD, GateEvasion, TargetedAPGD
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.attacks.iterative import IterativeAttack
+from gbn_keras.attacks.losses import top_rivals
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.learner import Learner
 from gbn_keras.methods.memory import Memory
@@ -153,7 +154,7 @@ class Step:
         draws = self.uniform(ops.shape(self.labels))
         if isinstance(attack, TargetedAPGD):
             count = min(attack.targets, logits.shape[1] - 1)
-            rivals = ops.top_k(logits - 1e30 * ops.one_hot(self.labels, logits.shape[1]), count)[1]
+            rivals = top_rivals(logits, self.labels, count)
             aim = ops.take_along_axis(rivals, ops.cast(draws * count, "int32")[:, None], 1)[:, 0]
         else:
             model: Any = SimpleNamespace(num_domains=domains)

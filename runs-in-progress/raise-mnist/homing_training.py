@@ -11,7 +11,7 @@ from gbn_keras import backend
 from gbn_keras.attacks import homing, losses
 from gbn_keras.attacks.base import Network, Problem
 from gbn_keras.attacks.gate_aware import softening
-from gbn_keras.attacks.guides import UNTARGETED
+from gbn_keras.attacks.guides import UNTARGETED, aimed_loss
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.routing import routing
 
@@ -31,9 +31,7 @@ class HomingPGD(gbn.attacks.PGD):
 
         with routing(temperature=divisor):
             logits = network.logits(point)
-        aimed = losses.targeted_margin(logits, problem.labels, problem.aim)
-        is_free = ops.equal(problem.aim, UNTARGETED)
-        return ops.where(is_free, self.loss(logits, problem.labels), aimed), logits
+        return aimed_loss(logits, problem.labels, problem.aim), logits
 
     def maximize(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
         shape = ops.shape(problem.radius)
@@ -60,7 +58,7 @@ class HomingPGD(gbn.attacks.PGD):
 
 
 def _aims(network: Network, problem: Problem, draw: Tensor) -> Tensor:
-    rivals = ops.top_k(losses._rivals(network.logits(problem.images), problem.labels), 2)[1]
+    rivals = losses.top_rivals(network.logits(problem.images), problem.labels, 2)
     rival = ops.where(draw < UNTARGETED_SHARE + TOP_RIVAL_SHARE, rivals[:, 0], rivals[:, 1])
     return ops.where(draw < UNTARGETED_SHARE, UNTARGETED, rival)
 
