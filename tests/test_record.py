@@ -142,6 +142,23 @@ def test_a_budget_says_what_was_left_and_a_repeat_goes_on(net, tmp_path, monkeyp
     assert never.unattacked == 40 and "40 images" in never.warnings[0]
 
 
+def test_an_attack_that_time_ran_out_for_gets_no_figure_of_its_own(net, monkeypatch):
+    carry_out, clock = jobs.Job.carry_out, [0]
+
+    def slow_after_pgd(job, *arguments):
+        clock[0] += 3600 * (job.stage != "pgd")
+        return carry_out(job, *arguments)
+
+    monkeypatch.setattr(jobs.Job, "carry_out", slow_after_pgd)
+    monkeypatch.setattr(campaign.time, "monotonic", lambda: clock[0])
+    report = gbn.evaluate(*net, LINF, "paper", minutes=1)
+    stored = report.to_dict()
+    assert {"fgsm", "spsa", "autoattack"} <= {each["name"] for each in report.untried}
+    assert stored["norms"]["linf"]["attacks"] == {"pgd": report.union}
+    assert stored["fully_attacked"] == {"examples": 0, "union": None, "interval": None}
+    assert "linf pgd" in str(report) and "all attacks" not in str(report)
+
+
 def test_the_smallest_radius_of_a_linear_model_is_the_closed_form():
     random = np.random.default_rng(0)
     kernel = random.normal(size=(20, 7)) * random.uniform(0.3, 2, 7)

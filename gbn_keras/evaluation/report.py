@@ -115,7 +115,7 @@ class Report:
             return None if accuracy is None else list(interval(accuracy, examples))
 
         fewest = self._fully_attacked
-        fully_attacked = self._union(slice(fewest))
+        fully_attacked = self._union(slice(fewest)) if fewest else None
         return {
             "format": FORMAT,
             "suite": self.suite,
@@ -164,15 +164,16 @@ class Report:
 
     @property
     def _fully_attacked(self) -> int:
-        """How many images, from the first on, met every attack."""
+        """How many images, from the first on, met every attack: none, if time ran out."""
+        if self.untried:
+            return 0
         return min((row.examples for row in self.attacks), default=self.examples)
 
     def _attack_lines(self) -> list[str]:
         """The rows of the paper's Table 5."""
         rows = [(f"{row.norm} {row.name}", row.accuracy, row.examples) for row in self.attacks]
-        rows.append(
-            ("all attacks", self._union(slice(self._fully_attacked)) or 0, self._fully_attacked)
-        )
+        if count := self._fully_attacked:
+            rows.append(("all attacks", self._union(slice(count)) or 0, count))
         return ["Under each attack alone:"] + [
             f"  {name:<20}{share:7.1%}  on {examples} images" for name, share, examples in rows
         ]

@@ -103,6 +103,8 @@ def _reported(distances: np.ndarray, is_broken: np.ndarray, radius: float) -> np
 def _rows(campaign: Campaign, norm: str, broken: np.ndarray) -> list[AttackResult]:
     standing, rows = campaign.case.is_correct.copy(), []
     for course in campaign.courses[norm]:
+        if course.untried and not campaign.plan.suite.is_cascade:
+            continue  # Images that it never met would count as having resisted it.
         stage = course.stage
         count = min(stage.most_examples or len(standing), len(standing))
         left = standing if campaign.plan.suite.is_cascade else course.targets
