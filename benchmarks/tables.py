@@ -28,7 +28,7 @@ _LABELS = {
     "cifar10-twin": "Its plain twin",
     "flowers": "`gbn-train --data flowers/`",
     "first-run": "`make run`",
-    "paper-mnist": "`paper-mnist`, 4 epochs",
+    "paper-mnist": "`paper-mnist`, 28 epochs",
     "paper-mnist-own-attacks": "The same",
 }
 
