@@ -135,6 +135,18 @@ def test_hardened_gbn_starts_half_of_its_linf_attacks_at_the_image():
     assert starts(quiet=False).min() > 0.5
 
 
+def test_hardened_gbn_sends_a_share_through_random_branches():
+    method, own = methods.HardenedGBN(misrouting=0.4), np.eye(4)[np.zeros(2000, int)]
+    gated = np.full((2000, 4), 0.25, "float32")
+    step = make_step(compiled(gated_net(), method), batch(), 3)
+    mixture = np.array(method.mixture(step, own, gated))
+    assert (mixture == 1).mean(0) == pytest.approx([0.1] * 4, abs=0.03)
+    assert (mixture == gated).all(1).mean() == pytest.approx(0.6, abs=0.04)
+    assert (mixture == np.array(method.mixture(step, own, gated))).all()
+    with pytest.raises(gbn.InputError, match="misrouting"):
+        methods.HardenedGBN(misrouting=1.5)
+
+
 def test_a_rival_can_have_the_attacks_of_hardened_gbn():
     for norm in THREAT.norms:
         own = methods.HardenedGBN().training_attack(norm)

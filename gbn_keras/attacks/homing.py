@@ -194,7 +194,7 @@ class _Walk:
                 size = np.full_like(
                     reach, attack.stride * FIRST_STEP[attack.norm] * (decay + LAST_STEP)
                 )
-                move = _sparse_step if attack.is_sparse and attack.norm == "l1" else _step
+                move = sparse_step if attack.is_sparse and attack.norm == "l1" else dense_step
                 points = in_few_sizes(
                     move, attack.geometry, images, runs.points, gradient, reach, size
                 )
@@ -249,7 +249,7 @@ def _linear_optimum(norm: type[Norm], images: Tensor, gradient: Tensor, radius: 
 
 
 @backend.fused
-def _step(
+def dense_step(
     norm: type[Norm], images: Tensor, points: Tensor, gradient: Tensor, reach: Tensor, size: Tensor
 ) -> Tensor:
     gradient, length, stepper = without_nan(gradient), reach, norm
@@ -262,7 +262,7 @@ def _step(
 
 
 @backend.fused
-def _sparse_step(
+def sparse_step(
     norm: type[Norm], images: Tensor, points: Tensor, gradient: Tensor, reach: Tensor, size: Tensor
 ) -> Tensor:
     changed = row_sum(ops.cast(ops.abs(points - images) > 1e-5, "float32"))

@@ -11,6 +11,7 @@ import keras
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.attacks import APGD, PGD
 from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.homing_pgd import HomingPGD
 from gbn_keras.attacks.pgd import PGDFromSphere, QuietPGD
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.memory import Memory
@@ -42,7 +43,8 @@ class Method(ABC):
     Args:
         steps: Of each training attack: one number, or one for each norm.
         step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`. APGD sets its own.
-        attack: `"pgd"`, `"apgd"`, or `"hardened"`: the attacks of `HardenedGBN`.
+        attack: `"pgd"`; `"apgd"`; `"hardened"`, the attacks of `HardenedGBN`; or `"homing"`, which
+            is shaped like the suites' main attack, starts at the image and sets its own steps.
         random_start: Whether attacks start at a random point; a fraction starts that near.
         sphere_start: Whether PGD in l2 starts on the sphere, whatever `random_start` says.
         early_stop: Whether PGD stops moving an example once it is misclassified.
@@ -80,7 +82,7 @@ class Method(ABC):
     caveat: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
-        require_choice("attack", self.attack, ("pgd", "apgd", "hardened"))
+        require_choice("attack", self.attack, ("pgd", "apgd", "hardened", "homing"))
         check_schedule(self.schedule)
         require_count("patience", self.patience)
         for table in (self.steps, self.step_sizes):
@@ -91,7 +93,7 @@ class Method(ABC):
         for norm in NORMS:
             self.training_attack(norm)
         if self.attack != "pgd" and self.early_stop:
-            raise InputError("`early_stop` is an option of PGD. Leave it out with APGD.")
+            raise InputError("`early_stop` is an option of PGD. Leave it out with another attack.")
         if not 0 <= self.averaging < 1:
             raise InputError(f"`averaging` is a decay from 0 up to 1; got {self.averaging}.")
         for field in dataclasses.fields(self):
@@ -154,6 +156,8 @@ class Method(ABC):
         """The attack's settings. Its radius comes with each step."""
         if self.attack == "hardened":
             return self._hardened_attack(norm)
+        if self.attack == "homing":
+            return HomingPGD(norm, 0, steps=self.steps_in(norm))
         if self.attack == "apgd":
             start = False if norm == "l1" and self.random_start is True else self.random_start
             return APGD(norm, 0, steps=self.steps_in(norm), random_start=start, shrink=False)

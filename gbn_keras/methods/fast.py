@@ -12,6 +12,7 @@ from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.misrouting import check_misrouting, random_branches
 from gbn_keras.methods.step import Step
 from gbn_keras.threat import NORMS, Norm, ThreatModel
 
@@ -137,14 +138,11 @@ class FastGBN(Fast):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.misrouting <= 1:
-            raise InputError(f"`misrouting` is a share from 0 to 1; got {self.misrouting}.")
+        check_misrouting(self.misrouting)
 
     def route(self, step: Step, domains: Tensor) -> Tensor:
-        # A fixed seed, so that the attack and every layer draw the same branches.
-        draws = backend.uniform((2, ops.shape(domains)[0]), backend.fold_seed(step.seed, -2))
-        other = ops.cast(draws[0] * step.threat.num_domains, "int32")
-        return ops.where(draws[1] < self.misrouting, other, domains)
+        is_misrouted, branch = random_branches(step, ops.shape(domains)[0], self.misrouting)
+        return ops.where(is_misrouted, branch, domains)
 
     def mixture(self, step: Step, own: Tensor, gated: Tensor) -> Tensor:
         domains = ops.cast(ops.argmax(own, axis=-1), "int32")

@@ -8,6 +8,7 @@ from keras import ops
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.misrouting import check_misrouting, random_branches
 from gbn_keras.methods.step import Step
 
 
@@ -25,20 +26,26 @@ class HardenedGBN(Method):
             it. That finds pixels which have no gradient near the image, as under max pooling.
         quiet: Whether the linf attack is PGD that starts in little or no noise. Full noise, and
             APGD's long first step, alert the gates, so that only the linf branch is ever attacked.
+            The homing attack is quiet as it is.
         clean_weight: Of the clean loss, beside the worst version's.
+        misrouting: The share of the versions that train through a random branch, not the gates'.
     """
 
     attack: str = "apgd"
     shrink: bool = True
     quiet: bool = True
     clean_weight: float = 0.0
+    misrouting: float = 0.0
 
     normalization = "gbn"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_misrouting(self.misrouting)
+
     def training_attack(self, norm: str) -> GradientAttack:
-        if (self.shrink and (self.attack, norm) == ("apgd", "l1")) or (
-            self.quiet and norm == "linf"
-        ):
+        is_quiet = self.quiet and norm == "linf" and self.attack != "homing"
+        if is_quiet or (self.shrink and (self.attack, norm) == ("apgd", "l1")):
             return self._hardened_attack(norm)
         return super().training_attack(norm)
 
@@ -50,7 +57,11 @@ class HardenedGBN(Method):
         return {"clean": Examples(step.images, 0), **attacked}
 
     def mixture(self, step: Step, own: Tensor, gated: Tensor) -> Tensor:
-        return gated
+        if not self.misrouting:
+            return gated
+        is_misrouted, branch = random_branches(step, ops.shape(own)[0], self.misrouting)
+        other = ops.one_hot(branch, own.shape[-1], dtype="float32")
+        return ops.where(is_misrouted[:, None], other, gated)
 
     def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
         worst = ops.max(ops.stack([step.loss(batch) for batch in logits.values()]), axis=0)

@@ -30,7 +30,7 @@ class MAX(Method):
         super().__post_init__()
         require_count("l1_restarts", self.l1_restarts, minimum=0)
         if self.l1_restarts and self.attack != "pgd":
-            raise InputError("`l1_restarts` is an option of PGD. Leave it out with APGD.")
+            raise InputError("`l1_restarts` is an option of PGD. Leave it out with another attack.")
 
     def examples(self, step: Step) -> dict[str, Examples]:
         candidates = [self._attacked(step, norm) for norm in step.threat.norms]

@@ -25,7 +25,7 @@ from gbn_keras.models.resnet import resnet20, resnet34
 from gbn_keras.models.synthesis import analysis_by_synthesis
 from gbn_keras.models.vgg import vgg16
 from gbn_keras.models.wide_lenet import wide_lenet
-from gbn_keras.models.wide_resnet import preact_resnet18, wide_resnet
+from gbn_keras.models.wide_resnet import compact_resnet, preact_resnet18, wide_resnet
 
 ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
     "lenet": lenet,
@@ -37,6 +37,7 @@ ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
     "wide_resnet": wide_resnet,
     "wide_lenet": wide_lenet,
     "preact_resnet18": preact_resnet18,
+    "compact_resnet": compact_resnet,
 }
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "analysis_by_synthesis",
     "backbone",
     "bandnet",
+    "compact_resnet",
     "convnet",
     "initialize_as_pytorch",
     "lenet",

@@ -1,4 +1,4 @@
-"""Residual networks that activate before they convolve: wide ones, and PreAct ResNet-18."""
+"""Residual networks that activate before they convolve: wide, compact and PreAct ResNet-18."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -34,7 +34,7 @@ def wide_resnet(
     if depth % 6 != 4:
         raise InputError(f"`depth` must be 6n + 4, such as 16, 22 or 28; got {depth}.")
     widths = [channels * width for channels in (16, 32, 64)]
-    return _network(plan, 16, widths, (depth - 4) // 6, layers.ReLU)
+    return _network(plan, (16, 3, 1), widths, (depth - 4) // 6, layers.ReLU)
 
 
 def preact_resnet18(
@@ -54,12 +54,34 @@ def preact_resnet18(
     """
     options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
     plan = Blueprint("preact_resnet18", input_shape, num_classes, *options)
-    return _network(plan, 64, (64, 128, 256, 512), 2, lambda: layers.Activation("softplus"))
+    widths = (64, 128, 256, 512)
+    return _network(plan, (64, 3, 1), widths, 2, lambda: layers.Activation("softplus"))
+
+
+def compact_resnet(
+    input_shape: Sequence[int],
+    num_classes: int,
+    normalization: str = "gbn",
+    num_domains: int = 4,
+    gates: str = "pooled",
+    gated_layers: Iterable[int] | None = None,
+    *,
+    gating: str = "soft",
+    synchronized: bool = False,
+) -> keras.Model:
+    """PreAct ResNet-18's first three stages at half the resolution, with SiLU, for any size.
+
+    It takes a fifth of that network's arithmetic. `gbn_keras.models` describes the arguments.
+    """
+    options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
+    plan = Blueprint("compact_resnet", input_shape, num_classes, *options)
+    # With a side of 4 and a stride of 2, the stem reads every pixel equally often.
+    return _network(plan, (64, 4, 2), (64, 128, 256), 2, lambda: layers.Activation("silu"))
 
 
 def _network(
     plan: Blueprint,
-    stem: int,
+    stem: tuple[int, int, int],  # channels, size and stride
     widths: Sequence[int],
     blocks: int,
     activation: Callable[[], keras.Layer],
@@ -68,7 +90,7 @@ def _network(
         return activation()(plan.normalize(features))
 
     images = plan.images()
-    features = convolve(images, stem)
+    features = convolve(images, *stem)
     for stage, channels in enumerate(widths):
         for block in range(blocks):
             stride, inputs = 2 if stage and not block else 1, activated(features)

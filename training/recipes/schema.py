@@ -12,7 +12,7 @@ NORMS = ("l1", "l2", "linf")
 SUITES = ("none", "pgd", "quick", "standard", "standard-4", "paper", "paper-full")
 ARCHITECTURES = (
     "lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet", "wide_lenet",
-    "preact_resnet18",
+    "preact_resnet18", "compact_resnet",
 )  # fmt: skip
 GENERATIVE = "analysis_by_synthesis"
 BACKBONES = ("resnet18", "resnet50")
@@ -104,7 +104,7 @@ class Recipe(BaseModel):
     train_radii: dict[Norm, Radius] | None = None
 
     method: str = "gbn"
-    attack: Literal["pgd", "apgd", "hardened"] | None = None
+    attack: Literal["pgd", "apgd", "hardened", "homing"] | None = None
     steps: Count | dict[Norm, Count] = 10
     step_sizes: dict[Norm, Radius] | None = None
     random_start: bool | Annotated[float, Field(ge=0, le=1)] | None = None
