@@ -1,20 +1,13 @@
-"""Checks, times and trains on JAX, on a GPU if there is one. It needs no TensorFlow.
+"""Checks and times a training step on JAX, on a GPU if there is one. It needs no TensorFlow.
 
-    python -m benchmarks.on_jax pack --data photos/ --folder gpu    # where TensorFlow is installed
-    KERAS_BACKEND=jax python -m benchmarks.on_jax check --folder gpu
-    KERAS_BACKEND=jax python -m benchmarks.on_jax time --folder gpu
-    KERAS_BACKEND=jax python -m benchmarks.on_jax train --folder gpu --epochs 60
-
-Repeat `train` until it says that it has finished. Each call stops within `--minutes`, and
-leaves `state.npz` (32 MiB) for the next.
+python -m benchmarks.on_jax pack --data photos/ --folder gpu    # where TensorFlow is installed
+KERAS_BACKEND=jax python -m benchmarks.on_jax check --folder gpu
+KERAS_BACKEND=jax python -m benchmarks.on_jax time --folder gpu
 """
 
 import argparse
 import importlib.util
 import json
-import math
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +17,19 @@ import numpy as np
 
 from benchmarks.timing import race
 
-# Leaves room under 64 MiB for the code, Keras's wheels and a checkpoint.
-MOST_IMAGE_BYTES = 16 * 2**20
-STAGES, BATCH, HELD_OUT = 3, 64, 128
+STAGES, BATCH = 3, 64
 STEP_TOLERANCE = 0.02
 
 
 def pack(source: str, size: int, folder: Path) -> None:
-    """Training images, ImageNet's weights, and the step that TensorFlow makes from them."""
+    """A batch, ImageNet's weights, and the step that TensorFlow makes from them."""
     import safetensors.numpy
 
     from gbn_keras.models.imagenet_weights import weights_file
     from training.data import load_data, stratified_sample
 
     data = load_data(source, (size, size))
-    train = stratified_sample(data.train, MOST_IMAGE_BYTES // math.prod(data.image_shape), seed=0)
+    train = stratified_sample(data.train, BATCH, seed=0)
     stored = safetensors.numpy.load_file(weights_file("resnet18", "imagenet"))
     folder.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(
@@ -101,7 +92,7 @@ def checked_step(folder: Path) -> np.ndarray:
         )
 
     before = weights()
-    model.train_on_batch(*(array[:BATCH] for array in packed(folder)))
+    model.train_on_batch(*packed(folder))
     return weights() - before
 
 
@@ -129,7 +120,7 @@ def timed(folder: Path) -> dict[str, Any]:
     is_gpu = jax.default_backend() == "gpu"
     if is_gpu and not torch.cuda.is_available():
         raise SystemExit("JAX has a GPU and PyTorch has none. Install a CUDA build of torch.")
-    x, y = (array[:BATCH] for array in packed(folder))
+    x, y = packed(folder)
     images, ours, peers = x.astype("float32") / 255, {}, {}
     for policy in ("float32", "mixed_bfloat16")[: 1 + is_gpu]:
         keras.config.set_dtype_policy(policy)
@@ -141,74 +132,14 @@ def timed(folder: Path) -> dict[str, Any]:
     return race("`fast` training step", ours, peers, rounds=20 if is_gpu else 3)  # type: ignore[arg-type]
 
 
-def augmented(x: np.ndarray, y: np.ndarray, epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Whole batches, shifted and mirrored, as a function of the epoch."""
-    random, size, pad = np.random.default_rng(epoch), x.shape[1], x.shape[1] // 8
-    for rows in random.permutation(len(x))[: len(x) // BATCH * BATCH].reshape(-1, BATCH):
-        padded = np.pad(x[rows], [(0, 0), (pad, pad), (pad, pad), (0, 0)])
-        draws = random.integers([2 * pad + 1, 2 * pad + 1, 2], size=(BATCH, 3))
-        images = [
-            image[top : top + size, left : left + size][:, :: 1 - 2 * flip]
-            for image, (top, left, flip) in zip(padded, draws, strict=True)
-        ]
-        yield np.stack(images), y[rows]
-
-
-class _StopInTime(keras.callbacks.Callback):
-    def __init__(self, deadline: float) -> None:
-        super().__init__()
-        self.deadline, self.last, self.epochs_done = deadline, time.monotonic(), 0
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        now = time.monotonic()
-        self.model.stop_training = now + (now - self.last) > self.deadline
-        self.last, self.epochs_done = now, epoch + 1
-
-
-def train(folder: Path, epochs: int, minutes: float) -> dict[str, Any]:
-    """One piece. The next needs `state.npz`, which holds the weights and the optimizer."""
-    timer, state = _StopInTime(time.monotonic() + 60 * minutes), folder / "state.npz"
-    optimizer = keras.optimizers.Adam(0.008, weight_decay=0.05)
-    model = make_model(folder, gbn.methods.FastGBN(schedule="one-cycle"), optimizer)
-    variables = [*model.classifier.variables, *optimizer.variables, *model.clock.variables]
-    if state.exists():
-        with np.load(state) as stored:
-            timer.epochs_done = int(stored["epochs"])
-            for index, variable in enumerate(variables):
-                variable.assign(stored[f"arr_{index}"])
-    x, y = packed(folder)
-    first = timer.epochs_done
-    history = model.fit(
-        (
-            batch
-            for epoch in range(first, epochs + 1)
-            for batch in augmented(x[HELD_OUT:], y[HELD_OUT:], epoch)
-        ),
-        epochs=epochs,
-        initial_epoch=first,
-        steps_per_epoch=(len(x) - HELD_OUT) // BATCH,
-        validation_data=(x[:HELD_OUT], y[:HELD_OUT]),
-        callbacks=[timer],
-        verbose=2,
-    ).history
-    np.savez(folder / "draft.npz", *(each.numpy() for each in variables), epochs=timer.epochs_done)
-    (folder / "draft.npz").replace(state)
-    if is_finished := timer.epochs_done >= epochs:
-        model.classifier.save(folder / "model.keras")
-    last = {name: values[-1] for name, values in history.items()}
-    return {"epochs": timer.epochs_done, "finished": is_finished, **last}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", choices=("pack", "check", "time", "train"))
+    parser.add_argument("part", choices=("pack", "check", "time"))
     parser.add_argument("--folder", type=Path, required=True, help="inputs and results")
     parser.add_argument("--data", help="to pack: any form that gbn-train takes")
     parser.add_argument("--size", type=int, default=64)
-    parser.add_argument("--epochs", type=int, default=60)
-    parser.add_argument("--minutes", type=float, default=8.0, help="for one piece of training")
     arguments = parser.parse_args()
     folder, part = arguments.folder, arguments.part
     if part == "pack":
@@ -217,10 +148,7 @@ def main() -> None:
         parser.error("set KERAS_BACKEND=jax")
     import jax
 
-    if part == "train":
-        result = train(folder, arguments.epochs, arguments.minutes)
-    else:
-        result = check(folder) if part == "check" else timed(folder)
+    result = check(folder) if part == "check" else timed(folder)
     text = json.dumps({"device": jax.devices()[0].device_kind, **result}, indent=1)
     (folder / f"{part}.json").write_text(text + "\n")
     print(text)

@@ -7,17 +7,12 @@ import argparse
 from pathlib import Path
 
 import gbn_keras as gbn
+from benchmarks.twin_method import PlainTwin
 from training import run
 from training.recipes import Recipe, read_recipe, to_toml
 
 NAME = "plain-twin"
 STAGES = ("pretrained-mnist-start", "pretrained-mnist")
-
-
-class PlainTwin(gbn.methods.HardenedGBN):
-    """The control that tells the gates' share in gbn-hardened from that of its attacks and loss."""
-
-    normalization = "bn"
 
 
 def twin_of(stage: str) -> Recipe:
