@@ -1,4 +1,4 @@
-"""Trains the pretrained model's twin: the same recipes and budget, with plain BN.
+"""Trains the twin of `pretrained("mnist-1")`: the same recipes and budget, with plain BN.
 
 It can be resumed. Any other flag goes to gbn-train, in both stages.
 """

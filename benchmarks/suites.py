@@ -30,7 +30,7 @@ SUBJECTS = {
     "mnist_trades": Subject("mnist_trades", slice(50), DIGITS),
     "gated_lenet": Subject("gated_lenet", slice(100), DIGITS),
     # The suites were shaped on the first 300.
-    "pretrained-mnist": Subject("pretrained-mnist", slice(300, 400), DIGITS),
+    "pretrained-mnist-1": Subject("pretrained-mnist-1", slice(300, 400), DIGITS),
     "pretrained-cifar10": Subject(
         "pretrained-cifar10", slice(30), {"l1": 12, "l2": 0.5, "linf": 8 / 255}
     ),

@@ -24,6 +24,8 @@ _PLACE = re.compile(r"^<!-- table: (\S+) (.+) -->\n(?:\|.*\n)*", re.MULTILINE)
 _LABELS = {
     "pretrained-mnist": '`pretrained("mnist")`',
     "pretrained-mnist-standard-4": "The same",
+    "pretrained-mnist-1": '`pretrained("mnist-1")`',
+    "pretrained-mnist-1-standard-4": "The same",
     "pretrained-cifar10": '`pretrained("cifar10")`',
     "cifar10-twin": "Its plain twin",
     "flowers": "`gbn-train --data flowers/`",

@@ -25,7 +25,9 @@ def published(name):
     return json.loads((RESULTS / f"pretrained-{name}.json").read_text())
 
 
-@pytest.mark.parametrize(("name", "most_bytes"), [("mnist", 5e6), ("cifar10", 12e6)])
+@pytest.mark.parametrize(
+    ("name", "most_bytes"), [("mnist", 5e6), ("mnist-1", 5e6), ("cifar10", 12e6)]
+)
 def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most_bytes):
     content, figures = pretrained_file(name).read_bytes(), published(name)
     assert len(content) <= most_bytes
@@ -36,12 +38,18 @@ def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most
     assert gated_layers(gbn.models.pretrained(name))
 
 
-def test_the_digit_model_has_its_published_clean_accuracy():
-    figures = published("mnist")
+def test_the_first_releases_digit_model_is_kept_unchanged():
+    released = "db7234eeb65fb5e0768c6811fd122b0d58ac7de1331164f8154394dc1d63111e"
+    assert hashlib.sha256(pretrained_file("mnist-1").read_bytes()).hexdigest() == released
+
+
+@pytest.mark.parametrize("name", ["mnist", "mnist-1"])
+def test_a_digit_model_has_its_published_clean_accuracy(name):
+    figures = published(name)
     test = load_data("mnist-sample").test.take(slice(figures["examples"]))
     images = test.images(slice(None))
     assert figures["data_digest"] == data_digest(images, test.labels.astype("int32"))
-    clean = np.mean(classes(gbn.models.pretrained("mnist"), images) == test.labels)
+    clean = np.mean(classes(gbn.models.pretrained(name), images) == test.labels)
     assert clean == figures["clean"]
 
 
