@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import glob
 import itertools
 import json
 import random
@@ -46,22 +47,20 @@ def _start(recipe: Path, run: Path) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
-def _matches(run: Path, pattern: str) -> set[Path]:
-    try:
-        return set(run.glob(pattern))
-    except FileNotFoundError:  # a draft folder went while it was being listed
-        return set()
+def matches(run: Path, pattern: str) -> set[str]:
+    """In a live run. `Path.glob` fails if a draft folder goes while it is being listed."""
+    return set(glob.glob(pattern, root_dir=run))  # noqa: PTH207
 
 
 def _kill_in(phase: str, recipe: Path, run: Path, chance: random.Random) -> bool:
     """Whether the run was still going."""
     pattern, longest_wait = PHASES[phase]
-    before = set(run.glob(pattern)) if phase in ("exporting", "evaluating") else set()
+    before = matches(run, pattern) if phase in ("exporting", "evaluating") else set()
     process = _start(recipe, run)
     # The last kill's draft marks nothing, and the run removes it as it starts.
-    while "checkpoints" in pattern and process.poll() is None and any(run.glob(pattern)):
+    while "checkpoints" in pattern and process.poll() is None and matches(run, pattern):
         time.sleep(0.001)
-    while pattern and process.poll() is None and not _matches(run, pattern) - before:
+    while pattern and process.poll() is None and not matches(run, pattern) - before:
         time.sleep(0.001)
     time.sleep(chance.uniform(0, longest_wait))
     status = process.poll()

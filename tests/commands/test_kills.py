@@ -1,12 +1,32 @@
 """Real processes, really killed. `make soak` does the same at 20 random moments."""
 
+import os
+import shutil
 import signal
 
 import numpy as np
 import pytest
 
+from benchmarks.soak import matches
 from tests.commands.tools import finish, history, report, start, wait_for, weights, write_project
 from training import run
+
+
+def test_watching_a_run_outlasts_a_draft_that_goes_as_it_is_listed(tmp_path, monkeypatch):
+    for draft in (".partial-gone", ".partial-kept"):
+        (tmp_path / draft).mkdir()
+        (tmp_path / draft / "epoch-1").touch()
+    gone, scandir = tmp_path / ".partial-gone", os.scandir
+
+    def too_late(path):
+        if str(path) == str(gone):
+            monkeypatch.undo()
+            shutil.rmtree(gone)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", too_late)
+    assert matches(tmp_path, ".partial-*/epoch-*") == {".partial-kept/epoch-1"}
+    assert not gone.exists()
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import layers
 
+from benchmarks.soak import matches
 from tests.helpers import ROOT, flat_weights
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
@@ -67,7 +68,7 @@ def finish(process, status=0):
 
 def wait_for(process, folder, pattern):
     deadline = time.monotonic() + 300
-    while not any(folder.glob(pattern)):
+    while not matches(folder, pattern):
         assert process.poll() is None and time.monotonic() < deadline, finish(process)
         time.sleep(0.005)
 
