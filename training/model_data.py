@@ -4,17 +4,22 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from export.loading import LoadedModel
 from gbn_core.errors import InputError
 from gbn_core.layout import square_image
+from gbn_core.pixels import FULL_DECODE_CROP, STORED_RESIZE_RULES
 from gbn_core.source import Shape
-from training.data import RESIZE_RULE, Data, load_data
+from training.data import Data, load_data
+from training.data.classes import placeholder_names
 from training.data.split import ImageShape
 
 
 def image_shape_for(model: LoadedModel) -> Shape:
-    if model.metadata.resize_rule not in (None, RESIZE_RULE):
+    if model.metadata.resize_rule not in (None, *STORED_RESIZE_RULES):
         raise InputError(
             f"{model.path} resizes images by the rule {model.metadata.resize_rule}, which this "
             "release does not know. Upgrade gbn-keras."
@@ -53,16 +58,46 @@ def file_shape_for(model: LoadedModel, size: Sequence[int] | None) -> ImageShape
     return (*sides, channels or 3)
 
 
+def resize_rule_for(model: LoadedModel | None, resize: str | None) -> str:
+    """The rule that was asked for, or else the model's own."""
+    stored = model.metadata.resize_rule if model else None
+    if (stored, resize) == (FULL_DECODE_CROP, "crop"):
+        return FULL_DECODE_CROP
+    return resize or stored or "crop"
+
+
 def data_for(
-    source: str, size: Sequence[int] | None, model: LoadedModel | None, need_train: bool = True
+    source: str,
+    size: Sequence[int] | None,
+    model: LoadedModel | None,
+    need_train: bool = True,
+    *,
+    resize: str | None = None,
+    rules: int = 2,
+    own_classes: bool = False,
 ) -> Data:
-    if model is None:
-        return load_data(source, (size[0], size[1]) if size else None)
+    """With `own_classes`, data of other classes than the model's keeps its own, for fine-tuning."""
     load = functools.partial(
-        load_data, source, class_names=model.metadata.class_names, need_train=need_train
+        load_data, source, need_train=need_train, resize=resize_rule_for(model, resize), rules=rules
     )
+    if model is None:
+        return load((size[0], size[1]) if size else None)
+    known = model.metadata.class_names
+    load = functools.partial(load, class_names=None if own_classes else known)
     data = load(size_for(model, size), channels=image_shape_for(model)[2])
-    if _flat_values(model) in (None, math.prod(data.image_shape)):
-        return data
-    height, width, channels = file_shape_for(model, size)
-    return load((height, width), channels=channels)
+    if _flat_values(model) not in (None, math.prod(data.image_shape)):
+        height, width, channels = file_shape_for(model, size)
+        data = load((height, width), channels=channels)
+    return _following(data, tuple(known)) if own_classes and known else data
+
+
+def _following(data: Data, known: tuple[str, ...]) -> Data:
+    """Numbers the classes as the model does, if they are its classes."""
+    if sorted(data.class_names) == sorted(known):
+        number = {name: label for label, name in enumerate(known)}
+        labels = np.array([number[name] for name in data.class_names], np.int32)
+        train, test = (replace(s, labels=labels[s.labels]) for s in (data.train, data.test))
+        return replace(data, train=train, test=test, class_names=known)
+    # Folders called 0 and 1 have names, which the model must store to be evaluated on them.
+    is_bare = data.train.names is None and data.class_names == placeholder_names(len(known))
+    return replace(data, class_names=known) if is_bare else data

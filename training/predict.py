@@ -11,6 +11,7 @@ from gbn_core.caller import describe_guesses
 from gbn_core.commands import Parser, run_command
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
+from gbn_core.pixels import RESIZE_RULES
 from training.recipes import Recipe, overridden
 
 BATCH = 64
@@ -21,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_model_arguments(parser)
     parser.add_argument("images", metavar="IMAGE", nargs="+", type=Path, help="an image file")
     parser.add_argument("--image-size", metavar="HxW", help="for a model that takes any size")
+    parser.add_argument(
+        "--resize", choices=RESIZE_RULES, help="for a model that stores no rule (default: crop)"
+    )
     return run_command(parser, _run, argv)
 
 
@@ -28,7 +32,7 @@ def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from training.data import read_image
-    from training.model_data import file_shape_for
+    from training.model_data import file_shape_for, resize_rule_for
 
     locate_model(arguments.model)
     for path in arguments.images:
@@ -39,12 +43,13 @@ def _run(arguments: argparse.Namespace) -> None:
     import_modules(arguments.imports)
     model = load_model(arguments.model, convention)
     shape = file_shape_for(model, wanted)
+    rule = resize_rule_for(model, arguments.resize)
     caller = model.caller(shape)
     reading = caller.reading
     names = model.metadata.class_names or range(reading.num_classes)
     for at in range(0, len(arguments.images), BATCH):
         paths = arguments.images[at : at + BATCH]
-        outputs = caller.outputs(np.stack([read_image(path, shape) for path in paths]))
+        outputs = caller.outputs(np.stack([read_image(path, shape, rule) for path in paths]))
         answers = zip(paths, reading.classes(outputs), reading.confidences(outputs), strict=True)
         for path, number, confidence in answers:
             if number < 0:

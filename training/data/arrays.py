@@ -1,6 +1,6 @@
 """A data set from arrays in memory, checked before anything trains on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from gbn_core.pixels import ROUNDING
 from training.data.classes import number_classes, placeholder_names
 from training.data.limits import MAX_CLASSES, check_pixels
 from training.data.request import Request
-from training.data.resizing import RESIZE_RULE, resize_array
+from training.data.resizing import resize_array
 from training.data.split import Data, ImageShape, Split
 
 _MOST_COLOUR_CHANNELS = 4
@@ -22,7 +22,13 @@ class Arrays(NamedTuple):
 
 
 def data_from_arrays(
-    request: Request, train: Arrays | None, test: Arrays, names: Sequence[str] = ()
+    request: Request,
+    train: Arrays | None,
+    test: Arrays,
+    names: Sequence[str] = (),
+    *,
+    layout: str = "",
+    left_out: Mapping[str, str] | None = None,
 ) -> Data:
     """`names` are the source's own class names, if it has any."""
     given = [part for part in (train, test) if part is not None]
@@ -50,11 +56,13 @@ def data_from_arrays(
     count = max(one_hot_width, 1 + train.labels.max(initial=0), 1 + test.labels.max())
     class_names, labels = _classes(request, tuple(names) or placeholder_names(count))
     return Data(
-        train=_split(train.images, labels[train.labels], image_shape),
-        test=_split(test.images, labels[test.labels], image_shape),
+        train=_split(train.images, labels[train.labels], image_shape, request.resize),
+        test=_split(test.images, labels[test.labels], image_shape, request.resize),
         class_names=class_names,
         image_shape=image_shape,
-        resize_rule=RESIZE_RULE,
+        resize_rule=request.resize,
+        layout=layout,
+        left_out=dict(left_out or {}),
         resized=None if image_shape == stored_shape else f"The {height}x{width}x{channels} images",
     )
 
@@ -73,11 +81,13 @@ def _classes(request: Request, found: tuple[str, ...]) -> tuple[tuple[str, ...],
     return known, np.arange(len(found), dtype=np.int32)
 
 
-def _split(images: np.ndarray, labels: np.ndarray, image_shape: ImageShape) -> Split:
+def _split(images: np.ndarray, labels: np.ndarray, image_shape: ImageShape, rule: str) -> Split:
     def read(positions: np.ndarray) -> np.ndarray:
         if images.shape[1:] == image_shape:
             return images[positions]
-        return np.stack([resize_array(images[position], image_shape) for position in positions])
+        return np.stack(
+            [resize_array(images[position], image_shape, rule) for position in positions]
+        )
 
     return Split(read, np.arange(len(labels)), labels, image_shape)
 

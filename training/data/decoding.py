@@ -14,7 +14,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from gbn_core.errors import InputError
 from gbn_core.pixels import ROUNDING
 from training.data.limits import MAX_PIXELS, check_pixels
-from training.data.resizing import resize
+from training.data.resizing import check_rule
+from training.data.resizing import resize as resized
 from training.data.split import ImageShape, to_unit_range
 
 ImageFile = Path | IO[bytes]
@@ -36,18 +37,21 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def read_image(path: str | os.PathLike[str], image_shape: ImageShape) -> np.ndarray:
+def read_image(
+    path: str | os.PathLike[str], image_shape: ImageShape, resize: str = "crop"
+) -> np.ndarray:
     """Returns the file as float32 in [0, 1] of `image_shape`, just as a data source would."""
-    return to_unit_range(decode(Path(path), str(path), image_shape))
+    check_rule(resize)
+    return to_unit_range(decode(Path(path), str(path), image_shape, resize))
 
 
-def decode(file: ImageFile, name: str, image_shape: ImageShape) -> np.ndarray:
+def decode(file: ImageFile, name: str, image_shape: ImageShape, rule: str) -> np.ndarray:
     """Returns uint8 pixels of `image_shape`."""
     height, width, channels = image_shape
     mode = mode_for(channels)
     with open_image(file, name) as image:
-        resized = resize(as_displayed(image, mode), height, width)
-        return np.asarray(resized).reshape(image_shape)
+        fitted = resized(as_displayed(image, mode), height, width, rule)
+        return np.asarray(fitted).reshape(image_shape)
 
 
 def mode_for(channels: int) -> str:

@@ -1,5 +1,6 @@
 """A data set from image files, which are decoded as they are first needed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,6 @@ from training.data.decoding import IMAGE_SUFFIXES, decode
 from training.data.file_trees import FileTree
 from training.data.ordering import choose_test, composed, name_hashes
 from training.data.request import Request
-from training.data.resizing import RESIZE_RULE
 from training.data.split import Data, ImageShape, Split
 from training.data.survey import survey
 
@@ -28,7 +28,15 @@ def image_names(tree: FileTree) -> list[str]:
     return [name for name in tree.names if name.lower().endswith(IMAGE_SUFFIXES)]
 
 
-def data_from_files(request: Request, tree: FileTree, train: Listing, test: Listing) -> Data:
+def data_from_files(
+    request: Request,
+    tree: FileTree,
+    train: Listing,
+    test: Listing,
+    *,
+    layout: str = "",
+    left_out: Mapping[str, str] | None = None,
+) -> Data:
     """If `test` is empty, a part of `train` becomes the test split."""
     folders = {*train.classes.values(), *test.classes.values()}
     found = sorted_names(map(composed, folders))
@@ -56,11 +64,13 @@ def data_from_files(request: Request, tree: FileTree, train: Listing, test: List
 
     image_shape = survey(request, tree, [test_names.tolist(), train_names.tolist()])
     return Data(
-        train=_split(tree, train_names, train_labels, image_shape),
-        test=_split(tree, test_names, test_labels, image_shape),
+        train=_split(tree, train_names, train_labels, image_shape, request.resize),
+        test=_split(tree, test_names, test_labels, image_shape, request.resize),
         class_names=class_names,
         image_shape=image_shape,
-        resize_rule=RESIZE_RULE,
+        resize_rule=request.resize,
+        layout=layout,
+        left_out=dict(left_out or {}),
         resized="Image files",
     )
 
@@ -76,12 +86,14 @@ def _in_hash_order(
     return names[order], labels[order], hashes[order]
 
 
-def _split(tree: FileTree, names: np.ndarray, labels: np.ndarray, shape: ImageShape) -> Split:
+def _split(
+    tree: FileTree, names: np.ndarray, labels: np.ndarray, shape: ImageShape, rule: str
+) -> Split:
     cache = PixelCache(len(names), shape)
 
     def pixels(position: int) -> np.ndarray:
         if (found := cache.get(position)) is None:
-            found = decode(tree.file(names[position]), tree.describe(names[position]), shape)
+            found = decode(tree.file(names[position]), tree.describe(names[position]), shape, rule)
             cache.put(position, found)
         return found
 

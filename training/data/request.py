@@ -19,6 +19,8 @@ class Request:
     class_names: tuple[str, ...] | None
     need_train: bool
     choose_size: Callable[[ImageShape], tuple[int, int]] | None = None
+    resize: str = "crop"
+    rules: int = 2
 
     def size_for(self, stored: ImageShape, default: tuple[int, int]) -> tuple[int, int]:
         """The size to bring images to, of which most are `stored` in that shape."""

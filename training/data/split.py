@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+
+from gbn_core.errors import InputError
 
 ImageShape = tuple[int, int, int]
 Indices = Sequence[int] | np.ndarray | slice
@@ -47,7 +49,15 @@ class Split:
 
 @dataclass(frozen=True)
 class Data:
-    """A data set. `resized` says what went through `resize_rule`, if anything did."""
+    """A data set, and what was found on loading it.
+
+    Attributes:
+        resized: What went through `resize_rule`, if anything did.
+        layout: One sentence on how the source was read.
+        left_out: The reason for each file, folder or array row that is not used.
+        notes: Sentences on copies and bit depths.
+        test_fault: Why `test` can give no true figure, and the remedy, if that is so.
+    """
 
     train: Split
     test: Split
@@ -55,6 +65,16 @@ class Data:
     image_shape: ImageShape
     resize_rule: str
     resized: str | None = None
+    layout: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    test_fault: str | None = None
+
+
+def require_test(data: Data) -> None:
+    """Refuses data that has no test images apart from its training images."""
+    if data.test_fault:
+        raise InputError(data.test_fault)
 
 
 def digest(split: Split) -> str:

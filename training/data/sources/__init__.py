@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from gbn_core.errors import InputError
+from gbn_core.pixels import FULL_DECODE_CROP
 from training.data.limits import check_pixels
 from training.data.request import Request
+from training.data.resizing import check_rule
 from training.data.sources import class_folders, mnist_sample, npz, tfds, tiny_imagenet
 from training.data.split import Data, ImageShape
 
@@ -26,6 +28,8 @@ def load_data(
     class_names: Sequence[str] | None = None,
     need_train: bool = True,
     choose_size: Callable[[ImageShape], tuple[int, int]] | None = None,
+    resize: str = "crop",
+    rules: int = 2,
 ) -> Data:
     """Opens and checks a data set, and raises `InputError` for anything wrong with it.
 
@@ -37,6 +41,8 @@ def load_data(
         class_names: An existing model's classes, which the labels then follow.
         need_train: If false, training images are neither required nor read: `train` is empty.
         choose_size: Without `image_size`: from the images' usual shape to the size to use.
+        resize: `crop`, `stretch` or `pad`, or the rule that a model stores.
+        rules: 1 gives the first release's split, order and pixels, for the runs that it began.
     """
     if not source:
         raise InputError("The data source is empty. Pass `mnist-sample`, a path or a name.")
@@ -44,8 +50,11 @@ def load_data(
         if min(image_size) < 1:
             raise InputError(f"The image size {image_size} is empty. Pass one such as 32x32.")
         check_pixels("The image size", *image_size)
+    check_rule(resize)
+    if rules == 1:
+        resize = FULL_DECODE_CROP
     names = tuple(class_names) if class_names else None
-    request = Request(source, image_size, channels, names, need_train, choose_size)
+    request = Request(source, image_size, channels, names, need_train, choose_size, resize, rules)
     for candidate in SOURCES:
         if candidate.accepts(request):
             return candidate.load(request)
