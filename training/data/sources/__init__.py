@@ -7,7 +7,7 @@ from gbn_core.pixels import FULL_DECODE_CROP
 from training.data.limits import check_pixels
 from training.data.request import Request
 from training.data.resizing import check_rule
-from training.data.sources import class_folders, mnist_sample, npz, tfds, tiny_imagenet
+from training.data.sources import class_folders, idx, mnist_sample, npz, tfds, tiny_imagenet
 from training.data.split import Data, ImageShape
 
 # The first that accepts a request loads it.
@@ -15,6 +15,7 @@ SOURCES = (
     mnist_sample,
     npz,
     tiny_imagenet,
+    idx,
     class_folders,
     tfds,
 )
