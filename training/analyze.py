@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("run", metavar="RUN", type=Path, help="the folder of a finished run")
     parser.add_argument("--data", metavar="D", help="by default the run's")
     parser.add_argument(
-        "--examples", type=int, default=100, metavar="N", help="use the first N test images (100)"
+        "--examples", type=int, default=100, metavar="N", help="use N test images (100)"
     )
     add_import_argument(parser)
     return run_command(parser, _run, argv)
@@ -44,11 +44,13 @@ def _run(arguments: argparse.Namespace) -> None:
 def _analyze(run: Path, recipe: Recipe) -> None:
     import gbn_keras as gbn
     from training.analysis.sections import Subject, sections
+    from training.data.selection import attack_order
     from training.model_data import data_for
     from training.reporting.page import template
 
     model, folder = load_model(run), run / "analysis"
-    test = data_for(recipe.data, None, model, need_train=False).test.take(slice(recipe.examples))
+    order = attack_order(data_for(recipe.data, None, model, need_train=False).test)
+    test = order.first(recipe.examples)
     if len(test) < FEWEST_EXAMPLES:
         raise InputError(f"The analyses need {FEWEST_EXAMPLES} test images; got {len(test)}.")
     subject = Subject(
@@ -67,7 +69,12 @@ def _analyze(run: Path, recipe: Recipe) -> None:
         with replacing(folder / f"{name}.png") as stream:
             figure.savefig(stream, format="png", dpi=DOTS_PER_INCH)
     page = template("analysis.html").render(
-        run=run, data=recipe.data, examples=len(test), radii=recipe.radii, sections=chosen
+        run=run,
+        data=recipe.data,
+        examples=len(test),
+        note=order.note(len(test)),
+        radii=recipe.radii,
+        sections=chosen,
     )
     write_text(folder / "index.html", page)
     print(f"Open {folder / 'index.html'}")

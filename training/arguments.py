@@ -2,6 +2,7 @@
 
 import argparse
 
+from gbn_core.pixels import RESIZE_RULES
 from training.recipes.schema import NORMS, SUITES
 
 
@@ -10,7 +11,7 @@ def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="D",
         help="mnist-sample, a TensorFlow Datasets name, an .npz file, a folder of class folders, "
-        "or Tiny-ImageNet's zip or folder",
+        "a CSV of file names and labels, or Tiny-ImageNet's zip or folder",
     )
     for norm in NORMS:
         parser.add_argument(
@@ -20,6 +21,17 @@ def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
             "radius replaces them all",
         )
     parser.add_argument("--suite", choices=SUITES, help="the attacks; publish standard's figures")
-    parser.add_argument("--examples", type=int, metavar="N", help="attack the first N test images")
+    parser.add_argument(
+        "--examples",
+        type=int,
+        metavar="N",
+        help="attack N test images: the first, or a stratified sample if the classes are not "
+        "evenly mixed",
+    )
     parser.add_argument("--image-size", metavar="HxW", help="bring the images to this size")
+    parser.add_argument(
+        "--resize",
+        choices=RESIZE_RULES,
+        help="how an image of another shape is brought to that size; a model stores its rule",
+    )
     parser.add_argument("--seed", type=int, metavar="N", help="fixes all that is random")

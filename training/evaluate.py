@@ -13,6 +13,7 @@ from export.arguments import add_model_arguments, as_flags, convention_of, impor
 from export.loading import LoadedModel, load_model
 from gbn_core.commands import Parser, run_command
 from gbn_core.convention import Convention
+from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_core.locating import is_pretrained, locate_model
 from training import folders, requirements
@@ -106,6 +107,8 @@ def _evaluate(
     from gbn_keras.evaluation.evaluate import Task, usual_threat
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels
+    from training.data import describe_data, left_out_table, require_test
+    from training.data.selection import attack_order
     from training.model_data import data_for
     from training.reporting.assessment import Assessment, images_of
     from training.runs.assembly import keras_model
@@ -121,11 +124,17 @@ def _evaluate(
         raise InputError(
             f"{model.path} stores no radii. Add --l1, --l2 or --linf, such as --linf 8/255."
         )
-    data = data_for(settings.data, settings.image_size, model, need_train=False)
-    test = data.test.take(slice(settings.examples))
+    rules = cluster.from_chief(bytes([stored.data_rules(folder)]) if cluster.is_chief else b"")[0]
+    data = data_for(
+        settings.data, settings.image_size, model, False, resize=arguments.resize, rules=rules
+    )
+    require_test(data)
+    cluster.say(describe_data(data))
+    order = attack_order(data.test, rules)
+    test = order.first(settings.examples)
     images, radii = images_of(test), radii or usual_threat(data.image_shape).radii
     classes = victim_of(classifier, images.shape, settings.batch_size).num_classes
-    labels = checked_labels(test.labels, len(images), classes)
+    labels = checked_labels(order.first().labels, len(data.test), classes)[: len(test)]
     requirements.require_measurable(arguments.require, radii, settings.suite != "none")
     task = Task(
         classifier,
@@ -159,6 +168,8 @@ def _evaluate(
         "curves": arguments.curves or None,
         "eight_bit": arguments.eight_bit or None,
     }
+    if rules > 1:
+        wanted |= {"data_rules": rules, "test": stored.listing_digest(data.test)}
     is_finished = cluster.is_chief and stored.claim(
         folder, wanted, lambda n: images.digest(labels[:n])
     )
@@ -171,17 +182,23 @@ def _evaluate(
     flags = as_flags(convention) + [
         word for name in arguments.imports for word in ("--import", name)
     ]
+    flags += ["--resize", arguments.resize] if arguments.resize else []
     for flag, helper in {"twin": twin, "surrogate": surrogate}.items():
         flags += [f"--{flag}", str(_as_given(getattr(arguments, flag), helper))] if helper else []
+    if cluster.is_chief and data.left_out:
+        write_text(folder / "left_out.csv", left_out_table(data))
+    elif cluster.is_chief:
+        (folder / "left_out.csv").unlink(missing_ok=True)
     Assessment(
         folder=folder,
         cluster=cluster,
         data=settings.data,
-        class_names=data.class_names,
-        files=test.file_names(),
+        dataset=data,
+        order=order,
         model_path=_as_given(arguments.model, model),
         flags=flags,
         saves_examples=arguments.save_examples,
+        minutes=arguments.minutes,
     ).run(task, began=began)
     if cluster.is_chief:
         stored.finish(folder, wanted)

@@ -16,12 +16,13 @@ from gbn_keras.backend import Tensor
 from gbn_keras.calling.working_copy import are_alike
 from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.identity import short_name
-from gbn_keras.evaluation.report import AttackResult
+from gbn_keras.evaluation.report import AttackResult, CleanResult
 from gbn_keras.evaluation.suites import ONE_STEP
 from gbn_keras.layers.routing import routing
 
 STABILITY_EXAMPLES, MOST_GRADIENTS = 32, 1024
 PROBED_EXAMPLES = 64
+NEARLY_ALL, FEWEST_OF_OTHER_CLASSES = 0.9, 3
 MASKING = "This is a sign of gradient masking: stronger attacks may lower the figures further."
 
 
@@ -56,15 +57,40 @@ def instability(victim: Victim, images: np.ndarray) -> str | None:
     return None if are_alike(first, among_others) else "batch"
 
 
-def model_warnings(case: Case, instability: str | None, is_averaged: bool) -> list[str]:
-    warnings, clean, classes = [], case.is_correct.mean(), case.judge.num_classes
-    if _is_near_chance(clean, classes):
-        warnings.append(
-            f"Clean accuracy is {clean:.0%}, near chance. The input scale may be wrong: images are "
-            "given in [0, 1], so for a model that expects 0 to 255 or standardised pixels, give "
-            "gbn.wrap its `scale`, `mean` and `std` (--scale, --mean, --std). Check the "
-            "order of the classes too."
+def clean_warnings(clean: CleanResult, num_classes: int, is_just_trained: bool) -> list[str]:
+    warnings = []
+    if _is_near_chance(clean.accuracy, num_classes):
+        advice = (
+            "Training has not taught the model much: train for longer or at smaller radii, and "
+            "check the labels."
+            if is_just_trained
+            else "The input scale may be wrong: images are given in [0, 1], so for a model that "
+            "expects 0 to 255 or standardised pixels, give gbn.wrap its `scale`, `mean` and `std` "
+            "(--scale, --mean, --std). Check the order of the classes too."
         )
+        warnings.append(f"Clean accuracy is {clean.accuracy:.0%}, near chance. {advice}")
+    return warnings + _one_class_warnings(clean)
+
+
+def _one_class_warnings(clean: CleanResult) -> list[str]:
+    """Looks at the other classes' images, since a good model also names a common class often."""
+    answers, counts = np.unique(clean.predicted, return_counts=True)
+    favourite = answers[counts.argmax()]
+    of_others = clean.predicted[clean.classified_labels != favourite] == favourite
+    if favourite < 0 or len(of_others) < FEWEST_OF_OTHER_CLASSES:
+        return []
+    if min(of_others.mean(), counts.max() / counts.sum()) < NEARLY_ALL:
+        return []
+    return [
+        f"The model names one class for nearly everything: class {favourite} for {counts.max()} "
+        f"of {counts.sum()} images, and for {of_others.sum()} of the {len(of_others)} of other "
+        "classes. An answer that never changes looks robust, and is of no use: its balanced "
+        f"clean accuracy is {clean.balanced:.0%}."
+    ]
+
+
+def instability_warnings(instability: str | None, is_averaged: bool) -> list[str]:
+    warnings = []
     if instability == "random":
         remedy = (
             "An attacker who may try again, or who averages more passes, does better."
@@ -95,13 +121,8 @@ def _is_near_chance(accuracy: float, classes: int) -> bool:
     return accuracy <= min(2 / classes, 1 / classes + 0.1)
 
 
-def absent_classes(
-    labels: np.ndarray, num_classes: int, is_strict: bool = False
-) -> tuple[list[str], list[str]]:
-    """Warnings and notes. It is a note where so few images would lack that many by chance.
-
-    Unless `is_strict`, it is also a note where shuffled images cover most of the classes.
-    """
+def absent_classes(labels: np.ndarray, num_classes: int) -> tuple[list[str], list[str]]:
+    """Warnings and notes. A note if chance explains it, or mixed images cover most classes."""
     present = len(np.unique(labels))
     if present == num_classes:
         return [], []
@@ -115,9 +136,9 @@ def absent_classes(
         present / num_classes
     )
     is_sorted = len(np.flatnonzero(np.diff(labels))) < present
-    if log_chance > math.log(0.01) or not (is_strict or is_sorted or 2 * present <= num_classes):
+    if log_chance > math.log(0.01) or not (is_sorted or 2 * present <= num_classes):
         return [], [said]
-    return [f"{said} If the test set is sorted by class, shuffle it or attack all of it."], []
+    return [said], []
 
 
 def twin_warnings(judge: Victim, twin: Victim, images: np.ndarray) -> list[str]:

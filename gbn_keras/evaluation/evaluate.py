@@ -19,6 +19,7 @@ from gbn_keras.calling.wrapped import as_classifier, images_for
 from gbn_keras.evaluation import diagnosis, identity
 from gbn_keras.evaluation.campaign import Campaign
 from gbn_keras.evaluation.case import Case
+from gbn_keras.evaluation.clean_pass import CleanPass, WholeTest
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.journal import InTurn, Journal
 from gbn_keras.evaluation.planning import VOTES, plan_for
@@ -96,7 +97,12 @@ def usual_threat(image_shape: tuple[int, ...]) -> ThreatModel:
 
 @dataclass(frozen=True)
 class Task:
-    """The arguments of `evaluate`, with the models as `as_classifier` gives them."""
+    """The arguments of `evaluate`, with the models as `as_classifier` gives them.
+
+    Attributes:
+        test: The test set that `images` are the first of, to be classified as a whole.
+        is_just_trained: Whether the model was trained on such images, so that their scale is right.
+    """
 
     classifier: Any
     images: Images
@@ -111,6 +117,8 @@ class Task:
     eight_bit: bool = False
     minutes: float | None = None
     verbose: bool = False
+    test: WholeTest | None = None
+    is_just_trained: bool = False
 
     def __post_init__(self) -> None:
         require_choice("suite", self.suite, SUITES)
@@ -142,6 +150,9 @@ class Task:
                 judge.votes = VOTES
             case = Case(judge, self.images, labels, record)
             on_start(case)
+            test = self.test or WholeTest(self.images, labels)
+            clean_pass = CleanPass(case, test, self.verbose)
+            clean_pass.advance(time.monotonic() + test.seconds)
             symptoms = diagnosis.Symptoms()
             if self.suite != "none" or self.curves:
                 symptoms = diagnosis.symptoms_of(
@@ -152,11 +163,20 @@ class Task:
             with progress_bar(self.verbose and bool(plan.stages)) as on_progress:
                 campaign = Campaign(case, plan, self.seed, journal, on_progress, deadline)
                 campaign.run()
+            if self.minutes:
+                clean_pass.advance(deadline)
+            clean = clean_pass.result()
             if judge.surrogate is not None:
                 warnings += diagnosis.surrogate_warnings(judge.surrogate, case)
-            warnings += diagnosis.model_warnings(case, instability, is_adaptive)
-            return report_of(
+            warnings += diagnosis.clean_warnings(clean, judge.num_classes, self.is_just_trained)
+            warnings += diagnosis.instability_warnings(instability, is_adaptive)
+            report = report_of(
                 campaign, self.suite, self.threat, inside, [*warnings, *symptoms.warnings]
+            )
+            return dataclasses.replace(
+                report,
+                test=clean if self.test else None,
+                notes=[*clean_pass.notes(), *report.notes],
             )
 
     def victims(self) -> tuple[Victim, Victim]:

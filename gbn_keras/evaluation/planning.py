@@ -31,6 +31,7 @@ class Plan:
     stages: list[tuple[Stage, list[Job]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    has_skipped_attacks: bool = False
 
     @property
     def is_thread_safe(self) -> bool:
@@ -76,20 +77,25 @@ def plan_for(
     for norm, radius in threat.radii.items():
         stages = plan.suite.stages(norm, radius, inside)
         if plan.suite.is_adaptive:
+            plan.has_skipped_attacks |= not symptoms.can_smooth and any(map(_is_smoothed, stages))
             stages = _answering(stages, symptoms, bool(surrogate), is_thorough=name != "quick")
         for stage in stages:
             if stage.access == "gate-aware" and inside.num_domains < 2:
+                plan.has_skipped_attacks |= inside.real.source.hides_gates
                 continue
             if lack := stage.attacks[0].unavailable():
                 plan.warnings.append(f"The attack {stage.name} was skipped: it {lack}.")
+                plan.has_skipped_attacks = True
             elif stage.access in ("black-box", "transfer") or (
                 stage.access == "white-box" and is_open
             ):
                 add(stage, judge)
             elif inside.is_differentiable:
                 add(stage, inside)
-            elif open_to_all := [each for each in stage.attacks if each.access == "black-box"]:
-                add(Stage(stage.name, tuple(open_to_all)), judge)
+            else:
+                plan.has_skipped_attacks = True
+                if open_to_all := [each for each in stage.attacks if each.access == "black-box"]:
+                    add(Stage(stage.name, tuple(open_to_all)), judge)
         if stages and norm not in {stage.norm for stage, _ in plan.stages}:
             raise InputError(
                 f"The {name} suite has no attack in every norm for a model without gradients "
@@ -111,6 +117,10 @@ def _uses_surrogate(stage: Stage) -> bool:
     return stage.access == "transfer" or "surrogate" in getattr(stage.attacks[0], "guides", ())
 
 
+def _is_smoothed(stage: Stage) -> bool:
+    return getattr(stage.attacks[0], "guide", "") == "smoothed"
+
+
 def _guides(inside: Victim, symptoms: Symptoms) -> tuple[str, ...]:
     own = ("model", *["smoothed"] * symptoms.can_smooth, *["soft-gates"] * (inside.num_domains > 1))
     borrowed = ["surrogate"] * (inside.surrogate is not None)
@@ -126,7 +136,7 @@ def _answering(
     added = [stage for guide in guides for stage in detour_stages(norm, radius, guide, is_thorough)]
     stages = [*stages[:2], *added, *stages[2:]]
     if not symptoms.can_smooth:
-        stages = [each for each in stages if getattr(each.attacks[0], "guide", "") != "smoothed"]
+        stages = [each for each in stages if not _is_smoothed(each)]
     if symptoms.has_flat_gradient:
         # The margins that rank the images mean little then.
         stages = [

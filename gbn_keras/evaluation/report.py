@@ -8,6 +8,7 @@ import numpy as np
 from scipy import stats
 
 from gbn_core.caller import describe_guesses
+from gbn_keras.evaluation.balance import are_unequal, balance_caveat, balanced_mean
 
 FORMAT = 1
 
@@ -44,6 +45,39 @@ class AttackResult:
 
 
 @dataclass(frozen=True, eq=False)
+class CleanResult:
+    """The classes that a model gave a test set's clean images: all, or as many as time allowed."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.predicted) == len(self.labels)
+
+    @property
+    def classified_labels(self) -> np.ndarray:
+        return self.labels[: len(self.predicted)]
+
+    @property
+    def accuracy(self) -> float:
+        return float((self.predicted == self.classified_labels).mean())
+
+    @property
+    def balanced(self) -> float:
+        return balanced_mean(self.predicted == self.classified_labels, self.classified_labels)
+
+    @property
+    def caveat(self) -> str:
+        return balance_caveat(self.classified_labels, self.labels)
+
+    @property
+    def scope(self) -> str:
+        part = "all" if self.is_whole else f"only {len(self.predicted)} of the"
+        return f"{part} {len(self.labels)} test images"
+
+
+@dataclass(frozen=True, eq=False)
 class Report:
     """Accuracies are fractions. An image counts only if it is right when clean and under attack.
 
@@ -63,6 +97,8 @@ class Report:
         eight_bit: Whether only examples of whole levels counted.
         untried: The norm, name and number of images of each attack that time ran out for.
         unattacked: Images that count as standing in a norm in which time ran out before any attack.
+        has_skipped_attacks: Whether an attack of the suite could not run, as for lack of gradients.
+        test: From the commands, the whole test set that the attacked images were taken from.
     """
 
     suite: str
@@ -84,6 +120,8 @@ class Report:
     eight_bit: bool = False
     untried: list[dict[str, Any]] = field(default_factory=list)
     unattacked: int = 0
+    has_skipped_attacks: bool = False
+    test: CleanResult | None = field(default=None, repr=False)
 
     @property
     def examples(self) -> int:
@@ -103,10 +141,38 @@ class Report:
         """The share that survives all norms at once; None for the suite `none`."""
         return self._union(slice(None))
 
+    @property
+    def balanced(self) -> dict[str, float | None]:
+        """`clean` and `union`, each as the mean over the classes that have images."""
+        return {
+            "clean": balanced_mean(self.is_correct, self.labels),
+            "union": balanced_mean(self._survives_all, self.labels) if self.survives else None,
+        }
+
+    @property
+    def is_complete(self) -> bool:
+        """False if an attack of the suite was left untried, for lack of time or gradients."""
+        return not (self.untried or self.has_skipped_attacks)
+
+    @property
+    def has_unequal_classes(self) -> bool:
+        return are_unequal(self._all_labels)
+
+    @property
+    def balance_caveat(self) -> str:
+        """Why `balanced` says little, if so."""
+        return balance_caveat(self.labels, self._all_labels)
+
+    @property
+    def _all_labels(self) -> np.ndarray:
+        return self.labels if self.test is None else self.test.labels
+
+    @property
+    def _survives_all(self) -> np.ndarray:
+        return np.all(list(self.survives.values()), axis=0)
+
     def _union(self, rows: Any) -> float | None:
-        if not self.survives:
-            return None
-        return float(np.all(list(self.survives.values()), axis=0)[rows].mean())
+        return float(self._survives_all[rows].mean()) if self.survives else None
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of `report.json`."""
@@ -116,6 +182,7 @@ class Report:
 
         fewest = self._fully_attacked
         fully_attacked = self._union(slice(fewest)) if fewest else None
+        whole = self.test if self.test and self.test.is_whole else None
         return {
             "format": FORMAT,
             "suite": self.suite,
@@ -127,6 +194,11 @@ class Report:
             "clean_interval": bounds(self.clean),
             "union": self.union,
             "union_interval": bounds(self.union),
+            "balanced": self.balanced,
+            "test_examples": len(self.test.labels) if self.test else None,
+            "test_clean": whole.accuracy if whole else None,
+            "test_balanced_clean": whole.balanced if whole else None,
+            "is_complete": self.is_complete,
             "fully_attacked": {
                 "examples": fewest,
                 "union": fully_attacked,
@@ -178,15 +250,37 @@ class Report:
             f"  {name:<20}{share:7.1%}  on {examples} images" for name, share, examples in rows
         ]
 
+    def _line(self, name: str, share: float, examples: int, balanced: float | None) -> str:
+        low, high = interval(share, examples)
+        line = f"  {name:<13}{share:7.1%}  ({low:.1%} to {high:.1%})"
+        is_shown = balanced is not None and self.has_unequal_classes
+        return f"{line:<41} balanced {balanced:6.1%}" if is_shown else line
+
+    def _caveat_lines(self, caveat: str) -> list[str]:
+        return [f"  {caveat}"] if caveat and self.has_unequal_classes else []
+
+    def _test_lines(self) -> list[str]:
+        if (test := self.test) is None:
+            return []
+        return [
+            f"Clean accuracy on {test.scope} (95% interval):",
+            self._line("clean", test.accuracy, len(test.predicted), test.balanced),
+            *self._caveat_lines(test.caveat if len(test.predicted) > self.examples else ""),
+        ]
+
     def __str__(self) -> str:
         rows = {"clean": self.clean}
         rows |= {f"{norm} {self.radii[norm]:.4g}": share for norm, share in self.by_norm.items()}
         if self.union is not None:
             rows["union"] = self.union
-        lines = [f"Accuracy on {self.examples} images, suite {self.suite} (95% interval):"]
-        for name, share in rows.items():
-            low, high = interval(share, self.examples)
-            lines.append(f"  {name:<13}{share:7.1%}  ({low:.1%} to {high:.1%})")
+        lines = [
+            *self._test_lines(),
+            f"Accuracy on {self.examples} images, suite {self.suite} (95% interval):",
+            *(self._line(n, rows[n], self.examples, self.balanced.get(n)) for n in rows),
+            *self._caveat_lines(self.balance_caveat),
+        ]
+        if self.has_unequal_classes:
+            lines.append("The classes differ in size. A balanced figure is the mean over classes.")
         if self.suite in ("paper", "paper-full"):
             lines += self._attack_lines()
         lines += [f"Warning: {warning}" for warning in self.warnings]

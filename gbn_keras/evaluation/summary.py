@@ -92,6 +92,7 @@ def report_of(
         eight_bit=case.judge.is_eight_bit,
         untried=untried,
         unattacked=int(is_unattacked.sum()),
+        has_skipped_attacks=plan.has_skipped_attacks,
     )
 
 
@@ -138,7 +139,7 @@ def _out_of_time(untried: list[dict[str, object]], unattacked: int) -> list[str]
     never = f" {unattacked} images that count as standing met no attack in some norm."
     return [
         f"Time ran out, so the figures are too high. Left untried on some images, {listing}."
-        f"{never * bool(unattacked)} Repeat it with the same record to go on."
+        f"{never if unattacked else ''} Repeat it with the same record to go on."
     ]
 
 

@@ -14,12 +14,21 @@ class _Queue(NamedTuple):
     first_of_class: np.ndarray
     last_of_class: np.ndarray
 
+    @property
+    def every_class_first(self) -> np.ndarray:
+        return np.argsort(~self.first_of_class, kind="stable")
+
 
 def stratified_sample(split: Split, count: int, seed: int) -> Split:
     """Returns `count` examples, or all if there are fewer, with every class if they suffice."""
     queue = _stratified_queue(split.labels, seed)
-    chosen = np.argsort(~queue.first_of_class, kind="stable")[:count]
-    return split.take(queue.order[np.sort(chosen)])
+    return split.take(queue.order[np.sort(queue.every_class_first[:count])])
+
+
+def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Returns all rows, so that the first N are those of a `stratified_sample` of N."""
+    queue = _stratified_queue(labels, seed)
+    return queue.order[queue.every_class_first]
 
 
 def hold_out(split: Split, count: int, seed: int) -> tuple[Split, Split]:

@@ -19,18 +19,22 @@ import tensorflow as tf
 import gbn_keras as gbn
 from gbn_core.destination import replacing, write_text
 from gbn_core.errors import InputError
-from gbn_keras.evaluation.diagnosis import absent_classes
+from gbn_keras.evaluation.clean_pass import WholeTest
 from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.record import Record
 from gbn_keras.evaluation.summary import RecordedExamples
 from training.cluster import Cluster
-from training.data import Split
+from training.data import Data, Split
+from training.data.selection import AttackOrder
 from training.reporting import earlier
 from training.reporting.curves import curves_png
 from training.reporting.image_table import image_table
 from training.reporting.page import render_page
 from training.reporting.sharing import ClusterJournal
+
+# Of a budget, what the whole test set's clean pass may take before the attacks.
+CLEAN_PASS_SHARE, CLEAN_PASS_LEAST_SECONDS = 0.2, 5.0
 
 
 def images_of(split: Split) -> Images:
@@ -39,22 +43,31 @@ def images_of(split: Split) -> Images:
 
 @dataclass(frozen=True)
 class Assessment:
-    """`flags` are the words of the command that would repeat it, beyond those of the task."""
+    """
+    Attributes:
+        data: What `--data` named.
+        order: Of the test set. The task's images are its first.
+        flags: The words of the command that would repeat it, beyond those of the task.
+        minutes: The whole command's budget, if it has one.
+    """
 
     folder: Path
     cluster: Cluster
     data: str
-    class_names: Sequence[str]
-    files: Sequence[str]
+    dataset: Data
+    order: AttackOrder
     model_path: Path
     flags: Sequence[str] = ()
     saves_examples: bool = False
     gate_accuracies: Sequence[float] = ()
+    minutes: float | None = None
 
     def run(self, task: Task, warnings: Sequence[str] = (), began: float | None = None) -> None:
         """`warnings` are added to the evaluator's own. A budget counts from `began`."""
+        if self.cluster.is_chief:
+            task = dataclasses.replace(task, verbose=True, test=self._whole_test())
         with contextlib.closing(self._record()) as record:
-            report = dataclasses.replace(task, verbose=self.cluster.is_chief).carry_out(
+            report = task.carry_out(
                 record,
                 ClusterJournal(self.cluster),
                 time.monotonic() if began is None else began,
@@ -65,6 +78,18 @@ class Assessment:
             )
             if self.cluster.is_chief:
                 self._write(task, report, warnings)
+
+    def _whole_test(self) -> WholeTest:
+        test, seconds = self.order.first(), 60 * (self.minutes or math.inf) * CLEAN_PASS_SHARE
+        return WholeTest(images_of(test), test.labels, max(seconds, CLEAN_PASS_LEAST_SECONDS))
+
+    def _data_notes(self, count: int) -> list[str]:
+        notes = [self.order.note(count), *self.dataset.notes]
+        if left_out := len(self.dataset.left_out):
+            notes.append(
+                f"Files or copies left out of the data: {left_out}. left_out.csv gives the reasons."
+            )
+        return list(filter(None, notes))
 
     def _record(self) -> Record:
         """The chief's. The other machines work on copies."""
@@ -82,17 +107,16 @@ class Assessment:
     def _write(self, task: Task, report: gbn.Report, warnings: Sequence[str]) -> None:
         examples: Any = report.adversarial
         assert isinstance(examples, RecordedExamples)
-        lacking, few = absent_classes(
-            report.labels, examples.case.judge.num_classes, is_strict=True
-        )
         report = dataclasses.replace(
             report,
-            warnings=list(dict.fromkeys([*warnings, *report.warnings, *lacking])),
-            notes=[note for note in report.notes if few or not note.startswith("The images cover")],
+            warnings=list(dict.fromkeys([*warnings, *report.warnings])),
+            notes=[*self._data_notes(report.examples), *report.notes],
         )
+        rows = self.order.rows[: report.examples]
+        files, class_names = self.order.first(len(rows)).file_names(), self.dataset.class_names
         weights = sum(math.prod(each.shape) for each in task.classifier.weights)
         summary = report.to_dict() | {
-            "class_names": list(self.class_names),
+            "class_names": list(class_names),
             "weights": weights or None,
             "settings": self._settings(task),
         }
@@ -100,27 +124,29 @@ class Assessment:
             summary["gate_accuracies"] = list(self.gate_accuracies)
         # What an earlier call wrote must still match the report.
         if self.saves_examples or (self.folder / "adversarial.npz").exists():
-            self._save_examples(task, report)
+            self._save_examples(task, report, rows)
         plot = curves_png(report) if task.curves else None
         if plot:
             with replacing(self.folder / "curves.png") as stream:
                 stream.write(plot)
         else:
             (self.folder / "curves.png").unlink(missing_ok=True)
-        table = image_table(report, examples.case, self.files, self.class_names)
+        table = image_table(report, examples.case, rows, files, class_names)
         write_text(self.folder / "images.csv", table)
         write_text(
-            self.folder / "report.html", render_page(summary, report, examples, self.files, plot)
+            self.folder / "report.html", render_page(summary, report, examples, rows, files, plot)
         )
         # Last, because it marks the folder as finished.
         write_text(self.folder / "report.json", json.dumps(summary, indent=2))
         shutil.rmtree(self.folder / earlier.JOURNAL, ignore_errors=True)
         print(report, flush=True)
 
-    def _save_examples(self, task: Task, report: gbn.Report) -> None:
+    def _save_examples(self, task: Task, report: gbn.Report, rows: np.ndarray) -> None:
         images = task.images[:].reshape(-1, *task.images.shape)
         arrays: dict[str, Any] = {"images": images, "labels": report.labels, **report.adversarial}
         arrays |= {f"{norm}_broken": ~alive for norm, alive in report.survives.items()}
+        if self.order.is_stratified:
+            arrays["index"] = rows
         with replacing(self.folder / "adversarial.npz") as stream:
             np.savez_compressed(stream, **arrays)
 
@@ -135,7 +161,8 @@ class Assessment:
             "batch-size": task.batch_size,
         }
         words = [word for flag, value in values.items() for word in (f"--{flag}", str(value))]
-        words += ["--curves"] * task.curves + ["--8-bit"] * task.eight_bit
+        switches = {"--curves": task.curves, "--8-bit": task.eight_bit}
+        words += [flag for flag, is_on in switches.items() if is_on]
         command = ["gbn-evaluate", str(self.model_path), *words, *self.flags, "--out", "DIR"]
         return {
             "model": str(self.model_path),

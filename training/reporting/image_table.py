@@ -12,11 +12,12 @@ from training.formats import as_cell
 
 
 def image_table(
-    report: Report, case: Case, files: Sequence[str], class_names: Sequence[str]
+    report: Report, case: Case, rows: np.ndarray, files: Sequence[str], class_names: Sequence[str]
 ) -> str:
+    """`rows` are the images' places in the whole test set."""
     labels = report.labels.tolist()
     columns = {
-        "index": range(len(labels)),
+        "index": rows.tolist(),
         "file": map(as_cell, files),
         "label": labels,
         "class": [as_cell(class_names[n]) if n < len(class_names) else n for n in labels],

@@ -11,6 +11,7 @@ from PIL import Image
 
 from gbn_core.caller import describe_guesses
 from gbn_keras import Report
+from gbn_keras.evaluation.report import interval
 from gbn_keras.evaluation.summary import RecordedExamples
 
 PICTURES_PER_NORM = 9
@@ -33,16 +34,23 @@ def render_page(
     summary: dict[str, Any],
     report: Report,
     examples: RecordedExamples,
+    places: np.ndarray,
     files: Sequence[str],
     curves: bytes | None,
 ) -> str:
+    """`places` are the images' rows in the whole test set."""
     names = summary["class_names"]
     return template("report.html").render(
         report=summary,
+        test=report.test,
+        interval=interval,
+        is_unequal=report.has_unequal_classes,
+        balance_caveat=report.balance_caveat,
         guesses=describe_guesses(report.convention),
         attacked=list(report.survives),
         pictures={
-            norm: _broken_examples(report, examples, files, norm) for norm in report.survives
+            norm: _broken_examples(report, examples, places, files, norm)
+            for norm in report.survives
         },
         curves=curves and _png_uri(curves),
         class_name=lambda label: names[label] if 0 <= label < len(names) else f"class {label}",
@@ -50,7 +58,7 @@ def render_page(
 
 
 def _broken_examples(
-    report: Report, examples: RecordedExamples, files: Sequence[str], norm: str
+    report: Report, examples: RecordedExamples, places: np.ndarray, files: Sequence[str], norm: str
 ) -> list[dict[str, Any]]:
     """The weakest first."""
     rows, smallest = (
@@ -64,7 +72,7 @@ def _broken_examples(
         change = attacked - clean
         shown.append(
             {
-                "index": row,
+                "index": places[row],
                 "file": files[row],
                 "label": report.labels[row],
                 "prediction": report.predictions[norm][row],

@@ -5,11 +5,14 @@ import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from training import folders
+
+if TYPE_CHECKING:
+    from training.data import Split
 
 SETTINGS = "settings.json"
 _RECORD = "record.json"
@@ -39,11 +42,28 @@ def file_digest(*paths: Path) -> str:
     return digest.hexdigest()
 
 
+def listing_digest(split: "Split") -> str:
+    """Of the names and labels alone, since the pixels of a large test set take long to read."""
+    listing = json.dumps([split.file_names(), split.labels.tolist()])
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged. Restore it, or choose another --out.") from error
+
+
+def data_rules(folder: Path) -> int:
+    """1 for work begun by an earlier release or by `gbn.evaluate`, which keeps its images."""
+    if (folder / SETTINGS).is_file():
+        return read_json(folder / SETTINGS).get("data_rules") or 1
+    return 1 if (folder / _RECORD).is_file() else 2
+
+
+def _is_cut_short(report: dict[str, Any]) -> bool:
+    return bool(report.get("untried")) or report.get("test_clean", 0) is None
 
 
 def claim(folder: Path, wanted: dict[str, Any], digest_of_first: Callable[[int], str]) -> bool:
@@ -69,7 +89,7 @@ def claim(folder: Path, wanted: dict[str, Any], digest_of_first: Callable[[int],
             stored.get(key, wanted[key] if key == "examples" else None) == wanted[key]
             for key in wanted
         )
-        if report and is_same and stored.get("is_finished", True) and not report.get("untried"):
+        if report and is_same and stored.get("is_finished", True) and not _is_cut_short(report):
             return True
         if report and not has_record:
             _set_aside(folder)

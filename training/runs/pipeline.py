@@ -18,6 +18,7 @@ from gbn_keras.layers.inspection import computing_in
 from training import folders
 from training.cluster import Cluster
 from training.data import Data, describe_resize, digest, hold_out, stratified_sample
+from training.data.selection import attack_order
 from training.model_data import data_for
 from training.recipes import Recipe, from_toml, to_toml
 from training.recipes.schema import BACKBONES
@@ -62,7 +63,8 @@ def carry_out(
     train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
     if not len(validation) or not len(data.test):
         raise InputError(f"{recipe.data} has too few images to validate and test. Add more.")
-    test = data.test.take(slice(recipe.examples))
+    order = attack_order(data.test)
+    test = order.first(recipe.examples)
     digest(test)  # A damaged test image should not wait for the end of training.
 
     with training_in(classifier, recipe.precision):
@@ -119,15 +121,25 @@ def carry_out(
         # A backbone's features fill memory, and larger batches are no quicker on a CPU.
         batch_size = recipe.batch_size if recipe.model in BACKBONES else Task.batch_size
         threat, images = gbn.ThreatModel(**recipe.radii), images_of(test)
-        task = Task(classifier, images, test.labels, threat, recipe.suite, recipe.seed, batch_size)
+        task = Task(
+            classifier,
+            images,
+            test.labels,
+            threat,
+            recipe.suite,
+            recipe.seed,
+            batch_size,
+            is_just_trained=True,
+        )
         Assessment(
             folder=folder,
             cluster=cluster,
             data=recipe.data,
-            class_names=data.class_names,
-            files=test.file_names(),
+            dataset=data,
+            order=order,
             model_path=folder / "model.keras",
             gate_accuracies=model.gate_accuracies,
+            minutes=recipe.minutes,
         ).run(task, warnings)
     if cluster.is_chief:
         print(folders.listing(folder))
