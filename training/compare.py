@@ -35,7 +35,8 @@ def _run(arguments: argparse.Namespace) -> None:
         folder.resolve(): folder for given in arguments.runs for folder in run_folders(given)
     }
     runs = [read_run(folder) for folder in distinct.values()]
-    rows, title = ranked_rows(runs), tables.caption(runs[0])
+    rows = ranked_rows(runs)
+    title = tables.caption(runs[0], rows[0].figures)
     texts = {
         "text": tables.as_text(rows, title),
         "markdown": tables.as_text(rows, title, markdown=True),
@@ -45,7 +46,7 @@ def _run(arguments: argparse.Namespace) -> None:
         contents = {
             arguments.out / "comparison.md": texts["markdown"].encode(),
             arguments.out / "comparison.csv": texts["csv"].encode(),
-            arguments.out / "comparison.png": tables.as_png(rows, title),
+            arguments.out / "comparison.png": tables.as_png(rows, tables.caption(runs[0])),
         }
         for path in contents:
             require_free(path)

@@ -51,6 +51,27 @@ def test_version_4_compares_under_both_its_names_and_a_cut_run_is_marked(tmp_pat
     assert capsys.readouterr().out.count("(time ran out)") == 1
 
 
+def test_further_figures_are_shown_where_every_run_has_them(tmp_path, capsys):
+    def rows(*runs):
+        assert compare.main([*runs, "--format", "csv"]) == 0
+        return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+
+    classes = [
+        {"examples": 190, "clean": 1, "union": 0.8},
+        {"examples": 10, "clean": 0.2, "union": 0},
+    ]
+    whole = {"test_examples": 1000, "test_clean": 0.95, "test_balanced_clean": 0.55}
+    new = fake_run(tmp_path / "new", 0.76, classes=classes, **whole)
+    [row] = rows(new)
+    names = "balanced_clean", "balanced_union", "test_balanced_clean", "test_clean_low"
+    expected = [0.6, 0.4, 0.55, stats.beta.ppf(0.025, 950, 51)]
+    assert [float(row[name]) for name in names] == pytest.approx(expected, abs=1e-6)
+    row, _ = rows(new, fake_run(tmp_path / "old", 0.5, classes=classes))
+    assert "balanced_union" in row and "test_clean" not in row
+    assert compare.main([new, "--out", str(tmp_path / "out")]) == 0
+    assert "The rarest class has 10 of the 200 images" in capsys.readouterr().out
+
+
 def test_a_name_stays_text(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fake_run(tmp_path / "=1+1|<b>$", 0.5)

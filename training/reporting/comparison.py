@@ -17,6 +17,7 @@ from training.reporting.pairing import Pairing, paired, survivals
 from training.reporting.settings import suite_today
 
 REPORT_FORMAT = 1
+_TEST_FIGURES = ("test_clean", "test_balanced_clean")
 _NOT_PART_OF_A_METHOD = {"seed", "checkpoint_minutes", "validate_every", "to_fit"}
 
 
@@ -33,14 +34,17 @@ class Run:
     seconds: float | None
     survives: np.ndarray | None
     is_cut_short: bool
+    classes: list[dict[str, Any]]  # the report's rows by class
+    test_examples: int | None
+    test_accuracies: dict[str, float]  # on the whole test set, if the report has them
 
 
 @dataclass(frozen=True)
 class Figure:
     mean: float
     deviation: float | None  # over seeds
-    low: float  # the 95% interval for the choice of images
-    high: float
+    low: float | None  # the 95% interval for the choice of images; a balanced figure has none
+    high: float | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,12 @@ def read_run(folder: Path) -> Run:
             sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
             survivals(folder, report["examples"]),
             bool(report.get("untried")),
+            [
+                {key: row[key] for key in ("examples", "clean", "union")}
+                for row in report.get("classes", ())
+            ],
+            report.get("test_examples"),
+            {key: float(report[key]) for key in _TEST_FIGURES if report.get(key) is not None},
         )
     except InputError:
         raise
@@ -139,7 +149,8 @@ def ranked_rows(runs: list[Run]) -> list[Row]:
             key += " again"
         groups.setdefault(key, []).append(run)
     leaders = [group[0] for group in groups.values()]
-    rows = [_row(_name(group[0], leaders), group) for group in groups.values()]
+    columns = [*first.accuracies, *_further_columns(runs)]
+    rows = [_row(_name(group[0], leaders), group, columns) for group in groups.values()]
     best, *rest = sorted(rows, key=lambda row: -row.figures.get("union", row.figures["clean"]).mean)
     return [best] + [
         row
@@ -164,17 +175,46 @@ def _name(run: Run, leaders: list[Run]) -> str:
     return " ".join([run.recipe["method"], *details])
 
 
-def _row(name: str, runs: list[Run]) -> Row:
-    figures = {}
-    for column in runs[0].accuracies:
-        shares = [run.accuracies[column] for run in runs]
-        mean, examples = statistics.fmean(shares), runs[0].examples
-        bounds = stats.binomtest(round(mean * examples), examples).proportion_ci()
-        deviation = statistics.stdev(shares) if len(runs) > 1 else None
-        figures[column] = Figure(mean, deviation, bounds.low, bounds.high)
+def _further_columns(runs: list[Run]) -> list[str]:
+    """Those that every run has, and that add something to the plain figures."""
+    first, columns = runs[0], []
+    sizes = [row["examples"] for row in first.classes]
+    # The attacked images are a sample, in which even equal classes differ by chance.
+    is_unequal = len(sizes) > 1 and stats.chisquare(sizes).pvalue < 0.01
+    if is_unequal and all(run.classes for run in runs):
+        columns += [f"balanced_{name}" for name in ("clean", "union") if name in first.accuracies]
+    has_whole = all(
+        run.test_accuracies and run.test_examples == first.test_examples for run in runs
+    )
+    if has_whole and first.test_examples != first.examples:
+        gaps = [np.ptp(list(run.test_accuracies.values())) for run in runs]
+        columns += list(_TEST_FIGURES) if is_unequal or max(gaps) >= 0.01 else ["test_clean"]
+    return columns
+
+
+def _share(run: Run, column: str) -> float:
+    if column.startswith("balanced_"):
+        return statistics.fmean(row[column.removeprefix("balanced_")] for row in run.classes)
+    return (run.accuracies | run.test_accuracies)[column]
+
+
+def _figure(runs: list[Run], column: str) -> Figure:
+    shares = [_share(run, column) for run in runs]
+    mean, deviation = statistics.fmean(shares), statistics.stdev(shares) if len(runs) > 1 else None
+    if "balanced" in column:
+        return Figure(mean, deviation, None, None)
+    examples = runs[0].test_examples if column == "test_clean" else runs[0].examples
+    assert examples is not None
+    bounds = stats.binomtest(round(mean * examples), examples).proportion_ci()
+    return Figure(mean, deviation, bounds.low, bounds.high)
+
+
+def _row(name: str, runs: list[Run], columns: list[str]) -> Row:
+    figures = {column: _figure(runs, column) for column in columns}
     times = [run.seconds for run in runs if run.seconds is not None]
     seconds = statistics.fmean(times) if times else None
-    name += " (time ran out)" * any(run.is_cut_short for run in runs)
+    if any(run.is_cut_short for run in runs):
+        name += " (time ran out)"
     known = [run.survives for run in runs if run.survives is not None and not run.is_cut_short]
     by_image = np.mean(known, axis=0) if len(known) == len(runs) else None
     has_warnings = any(run.warnings for run in runs)

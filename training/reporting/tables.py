@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Collection
 
 from matplotlib.figure import Figure as Canvas
 from tabulate import tabulate
@@ -12,16 +13,26 @@ from training.reporting.colours import COLOURS
 from training.reporting.comparison import Figure, Row, Run
 
 
-def caption(run: Run) -> str:
+def caption(run: Run, columns: Collection[str] = ()) -> str:
     radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in run.terms["radii"].items())
-    return (
+    text = (
         f"Accuracy (%) on {run.examples} images; {radii}; suite {run.terms['suite']}, version "
         f"{run.terms['suite_version']}."
     )
+    if "test_clean" in columns:
+        text += f" The test_ columns are on all {run.test_examples} test images."
+    if any("balanced" in column for column in columns):
+        text += " Balanced: the mean over classes."
+    if "balanced_clean" in columns:
+        fewest = min(row["examples"] for row in run.classes)
+        text += f" The rarest class has {fewest} of the {run.examples} images."
+    return text
 
 
 def _cell(figure: Figure) -> str:
     spread = "" if figure.deviation is None else f" ± {100 * figure.deviation:.1f}"
+    if figure.low is None or figure.high is None:
+        return f"{100 * figure.mean:.1f}{spread}"
     return f"{100 * figure.mean:.1f}{spread} [{100 * figure.low:.1f}, {100 * figure.high:.1f}]"
 
 
@@ -86,7 +97,7 @@ def as_csv(rows: list[Row]) -> str:
 
 
 def as_png(rows: list[Row], title: str) -> bytes:
-    columns = list(rows[0].figures)
+    columns = [column for column in rows[0].figures if column in COLOURS]
     canvas = Canvas(figsize=(3 + 1.8 * len(columns), 1.4 + 0.33 * len(rows)), layout="constrained")
     panels = canvas.subplots(1, len(columns), sharey=True, squeeze=False)[0]
     for panel, column in zip(panels, columns, strict=True):
