@@ -32,6 +32,7 @@ class Metadata:
         resize_rule: How image files were brought to `image_shape`.
         image_shape: `(height, width, channels)`.
         gating: `"soft"` or `"hard"`; `None` if the classifier has no gates.
+        bit_depth: How many bits the values of its 16-bit training files used, if it had any.
     """
 
     class_names: tuple[str, ...] | None = None
@@ -39,12 +40,15 @@ class Metadata:
     resize_rule: str | None = None
     image_shape: tuple[int, int, int] | None = None
     gating: str | None = None
+    bit_depth: int | None = None
     # Whether it was read from a file of ours. An export that has it takes images and gives logits.
     is_stored: bool = dataclasses.field(default=False, compare=False)
 
     def to_fields(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
         del fields["is_stored"]
+        if self.bit_depth is None:
+            del fields["bit_depth"]
         return {FORMAT_KEY: FORMAT, "input_range": [0.0, 1.0], **fields}
 
     def to_json(self) -> str:
@@ -77,5 +81,6 @@ class Metadata:
         if FORMAT_KEY not in properties:
             return cls()
         # Other programs may have added properties, which need not be JSON.
-        ours = [f'"{key}": {properties[key]}' for key in cls().to_fields() if key in properties]
+        keys = [*cls().to_fields(), "bit_depth"]
+        ours = [f'"{key}": {properties[key]}' for key in keys if key in properties]
         return cls.from_json("{" + ", ".join(ours) + "}", source)

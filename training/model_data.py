@@ -60,10 +60,7 @@ def file_shape_for(model: LoadedModel, size: Sequence[int] | None) -> ImageShape
 
 def resize_rule_for(model: LoadedModel | None, resize: str | None) -> str:
     """The rule that was asked for, or else the model's own."""
-    stored = model.metadata.resize_rule if model else None
-    if (stored, resize) == (FULL_DECODE_CROP, "crop"):
-        return FULL_DECODE_CROP
-    return resize or stored or "crop"
+    return resize or (model.metadata.resize_rule if model else None) or "crop"
 
 
 def data_for(
@@ -84,6 +81,10 @@ def data_for(
         return load((size[0], size[1]) if size else None)
     known = model.metadata.class_names
     load = functools.partial(load, class_names=None if own_classes else known)
+    if not need_train:
+        # The test images, and their brightness, are then those of the model's own run.
+        by_name = model.metadata.resize_rule == FULL_DECODE_CROP
+        load = functools.partial(load, bit_depth=model.metadata.bit_depth, splits_by_name=by_name)
     data = load(size_for(model, size), channels=image_shape_for(model)[2])
     if _flat_values(model) not in (None, math.prod(data.image_shape)):
         height, width, channels = file_shape_for(model, size)

@@ -11,7 +11,7 @@ from gbn_core.caller import describe_guesses
 from gbn_core.commands import Parser, run_command
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
-from gbn_core.pixels import RESIZE_RULES
+from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES
 from training.recipes import Recipe, overridden
 
 BATCH = 64
@@ -32,6 +32,8 @@ def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from training.data import read_image
+    from training.data.limits import check_memory, check_pixels
+    from training.data.survey import depth_of
     from training.model_data import file_shape_for, resize_rule_for
 
     locate_model(arguments.model)
@@ -44,12 +46,21 @@ def _run(arguments: argparse.Namespace) -> None:
     model = load_model(arguments.model, convention)
     shape = file_shape_for(model, wanted)
     rule = resize_rule_for(model, arguments.resize)
+    check_pixels(f"The input of {model.path}", *shape[:2])
+    check_memory(shape, len(arguments.images))
+    depth = model.metadata.bit_depth
+    if (
+        depth is None
+        and rule != FULL_DECODE_CROP
+        and (depth := depth_of(map(str, arguments.images)))
+    ):
+        print(f"Guessed about the 16-bit files: they hold {depth}-bit values.", file=sys.stderr)
     caller = model.caller(shape)
     reading = caller.reading
     names = model.metadata.class_names or range(reading.num_classes)
     for at in range(0, len(arguments.images), BATCH):
         paths = arguments.images[at : at + BATCH]
-        outputs = caller.outputs(np.stack([read_image(path, shape, rule) for path in paths]))
+        outputs = caller.outputs(np.stack([read_image(path, shape, rule, depth) for path in paths]))
         answers = zip(paths, reading.classes(outputs), reading.confidences(outputs), strict=True)
         for path, number, confidence in answers:
             if number < 0:

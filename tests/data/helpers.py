@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 from PIL import Image
 
@@ -36,3 +38,18 @@ def save_npz(folder, **changes):
 
 def bytes_of(split):
     return np.rint(split.images(slice(None)) * 255).astype(np.uint8)
+
+
+def tiff(levels, bits, photometric=1, orientation=1, order="<"):
+    """An uncompressed TIFF, in forms that Pillow does not write."""
+    if bits == 12:
+        pairs = levels.astype(int).reshape(-1, 2)
+        content = b"".join(int(left << 12 | right).to_bytes(3) for left, right in pairs)
+    else:
+        content = levels.astype(f"{order}u{bits // 8}").tobytes()
+    height, width, samples = np.atleast_3d(levels).shape
+    tags = {256: width, 257: height, 258: bits, 259: 1, 262: photometric, 273: 8}
+    tags |= {274: orientation, 277: samples, 278: height, 279: len(content)}
+    entries = [struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items()]
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(content))
+    return b"".join([header, content, struct.pack(f"{order}H", len(tags)), *entries, bytes(4)])

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.data.helpers import noise, save_folder, save_image
+from gbn_core.errors import InputError
+from tests.data.helpers import noise, save_folder, save_image, save_npz
+from training.data import limits, load_data
 
 CAPPED_LOADER = """
 import json, resource, sys
@@ -86,3 +88,38 @@ def test_oversized_input_is_refused_quickly_and_without_tensorflow(tmp_path):
     messages = json.loads(result.stdout)
     for name, message in expected.items():
         assert message in messages[name]
+
+
+def test_a_size_that_cannot_fit_is_refused_before_decoding(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "available_memory", lambda: 4 * limits.GIB)
+    save_folder(tmp_path / "set", ["a/0.png", "a/1.png", "b/0.png"])
+    for source in str(tmp_path / "set"), save_npz(tmp_path):
+        with pytest.raises(InputError, match=r"At 15000x15000, .* 4.0 GiB are free.*--image-size"):
+            load_data(source, (15_000, 15_000))
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        (
+            "0::/outer/inner",
+            {
+                "outer/inner/memory.max": "max",
+                "outer/memory.max": "1000",
+                "outer/memory.current": "700",
+                "outer/memory.stat": "anon 600\ninactive_file 100\n",
+            },
+        ),
+        (
+            "4:memory:/hidden",
+            {"memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "600"},
+        ),
+    ],
+)
+def test_available_memory_is_within_the_containers_limit(tmp_path, monkeypatch, line, files):
+    for name, text in (files | {"own": line}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(limits, "_CGROUP_ROOT", tmp_path)
+    assert limits.available_memory() == 400

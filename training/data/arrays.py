@@ -1,6 +1,8 @@
 """A data set from arrays in memory, checked before anything trains on it."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +10,11 @@ import numpy as np
 from gbn_core.errors import InputError
 from gbn_core.pixels import ROUNDING
 from training.data.classes import number_classes, placeholder_names
-from training.data.limits import MAX_CLASSES, check_pixels
+from training.data.copies import number_images, with_honest_test
+from training.data.limits import MAX_CLASSES, check_memory, check_pixels
 from training.data.request import Request
 from training.data.resizing import resize_array
-from training.data.split import Data, ImageShape, Split
+from training.data.split import Data, ImageShape, Split, to_sixteen_bits, to_unit_range
 
 _MOST_COLOUR_CHANNELS = 4
 
@@ -55,7 +58,9 @@ def data_from_arrays(
 
     count = max(one_hot_width, 1 + train.labels.max(initial=0), 1 + test.labels.max())
     class_names, labels = _classes(request, tuple(names) or placeholder_names(count))
-    return Data(
+    if image_shape != stored_shape:
+        check_memory(image_shape, len(train.images) + len(test.images))
+    data = Data(
         train=_split(train.images, labels[train.labels], image_shape, request.resize),
         test=_split(test.images, labels[test.labels], image_shape, request.resize),
         class_names=class_names,
@@ -65,6 +70,25 @@ def data_from_arrays(
         left_out=dict(left_out or {}),
         resized=None if image_shape == stored_shape else f"The {height}x{width}x{channels} images",
     )
+    if request.rules == 1:
+        return data
+    identities = number_images(_fingerprints(train.images, test.images))
+    data = replace(
+        data,
+        train=replace(data.train, identities=identities[: len(data.train)]),
+        test=replace(data.test, identities=identities[len(data.train) :]),
+    )
+    return with_honest_test(
+        data, request.source, "x_train[{}]".format, "x_test[{}]".format, is_our_split=False
+    )
+
+
+def _fingerprints(*parts: np.ndarray) -> Iterator[bytes]:
+    are_bytes = all(images.dtype == np.uint8 for images in parts)
+    for images in parts:
+        for image in images:
+            levels = image if are_bytes else to_sixteen_bits(to_unit_range(image))
+            yield hashlib.sha256(levels.tobytes()).digest()
 
 
 def _classes(request: Request, found: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray]:

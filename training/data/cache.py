@@ -1,6 +1,7 @@
 """Keeps decoded images, so that a file is decoded once and not in every epoch."""
 
 import math
+import shutil
 import tempfile
 import threading
 import weakref
@@ -10,10 +11,18 @@ import numpy as np
 from training.data.limits import GIB
 from training.data.split import ImageShape
 
-# For each split. Beyond the first, the pixels move to a temporary file; beyond the second, the
-# remaining images are decoded again each time.
-MOST_BYTES_IN_MEMORY = GIB // 16
+# Beyond the first, the pixels move to a temporary file; beyond the second, or half of the free
+# disk, the remaining images are decoded again each time.
+MOST_BYTES_IN_MEMORY = GIB // 8
 MOST_BYTES = 8 * GIB
+
+
+def _most_bytes() -> int:
+    try:
+        free = shutil.disk_usage(tempfile.gettempdir()).free
+    except OSError:
+        free = 0
+    return min(MOST_BYTES, max(MOST_BYTES_IN_MEMORY, free // 2))
 
 
 class PixelCache:
@@ -21,7 +30,7 @@ class PixelCache:
 
     def __init__(self, count: int, shape: ImageShape) -> None:
         self._shape, self._size = shape, math.prod(shape)
-        self._offsets, self._end, self._limit = np.full(count, -1), 0, MOST_BYTES
+        self._offsets, self._end, self._limit = np.full(count, -1), 0, _most_bytes()
         self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, buffering=0)  # noqa: SIM115
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)

@@ -3,19 +3,19 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile as OpenImage
 
 from gbn_core.errors import InputError
-from gbn_core.pixels import ROUNDING
+from gbn_core.pixels import FULL_DECODE_CROP
+from training.data import bit_depths, resizing
 from training.data.limits import MAX_PIXELS, check_pixels
-from training.data.resizing import check_rule
-from training.data.resizing import resize as resized
 from training.data.split import ImageShape, to_unit_range
 
 ImageFile = Path | IO[bytes]
@@ -31,27 +31,75 @@ _FORMATS = sorted(
     {name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES}
 )
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB"}
+_TURN_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = {_TURN_BY_ORIENTATION[orientation] for orientation in (5, 6, 7, 8)}
+
+# A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size. Models depend on when that is done.
+LEAST_DRAFTED_PIXELS = 1_000_000
+_DRAFT_MARGIN = 3
 
 # Pillow's own limit is below what phone cameras produce.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# About odd metadata, of which only the orientation matters here.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
+
+
+class Rendering(NamedTuple):
+    """How files become pixels. `bit_depth` is that of the data set's 16-bit files, if known."""
+
+    shape: ImageShape
+    rule: str
+    bit_depth: int | None = None
+
+
+class Shown(NamedTuple):
+    """What a viewer shows: upright, 8 bits a channel, transparent parts on white.
+
+    `size` is the full (width, height), which a draft `image` is smaller than. `needed_depth` is
+    for a 16-bit file: how many of the bits its values use.
+    """
+
+    image: Image.Image
+    size: tuple[int, int]
+    needed_depth: int | None
+
+    def pixels(self, rendering: Rendering) -> np.ndarray:
+        height, width, channels = rendering.shape
+        image = in_mode(self.image, mode_for(channels))
+        resized = resizing.resize(image, height, width, rendering.rule)
+        return np.asarray(resized).reshape(rendering.shape)
 
 
 def read_image(
-    path: str | os.PathLike[str], image_shape: ImageShape, resize: str = "crop"
+    path: str | os.PathLike[str],
+    image_shape: ImageShape,
+    resize: str = "crop",
+    bit_depth: int | None = None,
 ) -> np.ndarray:
-    """Returns the file as float32 in [0, 1] of `image_shape`, just as a data source would."""
-    check_rule(resize)
-    return to_unit_range(decode(Path(path), str(path), image_shape, resize))
+    """Returns the file as float32 in [0, 1] of `image_shape`, just as a data source would.
+
+    A 16-bit file is read at `bit_depth`, or at the depth that its values need if that is more.
+    """
+    resizing.check_rule(resize)
+    return to_unit_range(decode(Path(path), str(path), image_shape, resize, bit_depth))
 
 
-def decode(file: ImageFile, name: str, image_shape: ImageShape, rule: str) -> np.ndarray:
+def decode(
+    file: ImageFile, name: str, image_shape: ImageShape, rule: str, bit_depth: int | None = None
+) -> np.ndarray:
     """Returns uint8 pixels of `image_shape`."""
-    height, width, channels = image_shape
-    mode = mode_for(channels)
-    with open_image(file, name) as image:
-        fitted = resized(as_displayed(image, mode), height, width, rule)
-        return np.asarray(fitted).reshape(image_shape)
+    rendering = Rendering(image_shape, rule, bit_depth)
+    with open_image(file, name, rule) as image:
+        return show(image, rendering).pixels(rendering)
 
 
 def mode_for(channels: int) -> str:
@@ -64,13 +112,17 @@ def mode_for(channels: int) -> str:
 
 
 @contextmanager
-def open_image(file: ImageFile, name: str) -> Iterator[Image.Image]:
+def open_image(file: ImageFile, name: str, rule: str = "crop") -> Iterator[OpenImage]:
     """Reads the header. Any failure to decode, within the block too, is reported under `name`."""
     try:
-        with Image.open(file, formats=_FORMATS) as image:
+        with ExitStack() as stack:
+            # Given a path, Pillow maps the file into memory, which scrambles a sideways TIFF.
+            if isinstance(file, Path) and rule != FULL_DECODE_CROP:
+                file = stack.enter_context(file.open("rb"))
+            image = stack.enter_context(Image.open(file, formats=_FORMATS))
             check_pixels(name, image.height, image.width)
             yield image
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise InputError(
@@ -83,26 +135,75 @@ def open_image(file: ImageFile, name: str) -> Iterator[Image.Image]:
             f"{name} is damaged or not in a known format ({', '.join(_FORMATS)}). "
             "Convert, replace or remove it."
         ) from error
-    except (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError) as error:
+    # Pillow's parsers fail on damaged bytes in every way.
+    except Exception as error:
         raise InputError(f"Cannot decode {name}: {error}. Replace or remove it.") from error
 
 
-def as_displayed(image: Image.Image, mode: str) -> Image.Image:
-    """Returns what a viewer shows: upright, 8 bits a channel, transparent parts on white."""
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+def show(image: OpenImage, rendering: Rendering, may_draft: bool = True) -> Shown:
+    """Decodes an open image, a large JPEG no more finely than `rendering` needs."""
+    size, needed_depth = image.size, None
+    decoded: Image.Image = image
+    if rendering.rule == FULL_DECODE_CROP:
+        if bit_depths.is_deep_grey(image):
+            decoded, needed_depth = bit_depths.from_full_range(image)
+    elif bit_depths.is_deep(image):
+        decoded, needed_depth = bit_depths.to_eight_bits(image, rendering.bit_depth or 0)
+    elif may_draft and image.format in ("JPEG", "MPO") and is_large(size):
+        side = _DRAFT_MARGIN * max(rendering.shape[:2])
+        image.draft(None, (side, side))
+    is_draft = image.size != size and image.format in ("JPEG", "MPO")
+    # Loading turns a TIFF upright, and finds EXIF at the end of a PNG.
+    image.load()
+    turn = _turn(image)
+    if turn is not None:
+        decoded = decoded.transpose(turn)
+    if decoded.has_transparency_data:
+        white_sheet = Image.new("RGBA", decoded.size, "white")
+        decoded = Image.alpha_composite(white_sheet, decoded.convert("RGBA"))
+    return Shown(decoded, _turned(size, turn) if is_draft else decoded.size, needed_depth)
+
+
+def as_displayed(image: OpenImage, mode: str) -> Image.Image:
+    """Returns the whole of an open image in `mode`."""
+    whole = Rendering((image.height, image.width, 3), FULL_DECODE_CROP)
+    return in_mode(show(image, whole).image, mode)
+
+
+def displayed_size(image: OpenImage) -> tuple[int, int]:
+    """The upright (width, height), from the header alone."""
+    return image.size if image.format == "TIFF" else _turned(image.size, _turn(image))
+
+
+def is_large(size: tuple[int, int]) -> bool:
+    return size[0] * size[1] >= LEAST_DRAFTED_PIXELS
+
+
+def is_stored_grey(image: Image.Image) -> bool:
+    return image.mode != "P" and Image.getmodebase(image.mode) == "L"
+
+
+def in_fewest_channels(image: Image.Image) -> Image.Image:
+    """Returns the image as greyscale if it shows no colour, and otherwise as RGB."""
+    if is_stored_grey(image):
+        return in_mode(image, "L")
+    image = in_mode(image, "RGB")
+    red, green, blue = image.split()
+    return red if red.tobytes() == green.tobytes() == blue.tobytes() else image
+
+
+def in_mode(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    # Pillow's `convert` clips these modes at 255, which turns a 16-bit image white.
-    white = 1 if image.mode == "F" else 65535
-    values = np.asarray(image, np.float32)
-    low, high = values.min(), values.max()
-    if not -ROUNDING <= low <= high <= white + ROUNDING:
-        raise ValueError(f"its values run from {low:g} to {high:g}, outside [0, {white}]")
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` also writes the EXIF back, which fails on any tag of odd type."""
+    # A viewer shows a photo with unreadable EXIF as it is stored.
+    with suppress(Exception):
+        # The base method, since PNG's own decodes the pixels to look behind them.
+        return _TURN_BY_ORIENTATION.get(Image.Image.getexif(image)[ExifTags.Base.Orientation])
+    return None
+
+
+def _turned(size: tuple[int, int], turn: Image.Transpose | None) -> tuple[int, int]:
+    return (size[1], size[0]) if turn in _SIDEWAYS else size

@@ -1,5 +1,6 @@
 """Bounds that turn a hostile or mistaken file into a quick refusal."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,10 @@ MAX_ARCHIVE_BYTES = 256 * GIB
 MAX_ARCHIVED_FILE_BYTES = GIB // 4
 
 STREAM_INSTEAD = "Store the images as files in class folders, which are streamed."
+
+_SMALL_BATCH = 64
+# As a byte and as a float32, of which scaling to [0, 1] makes a copy.
+_BYTES_A_VALUE = 9
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -58,6 +63,18 @@ def check_pixels(name: str, height: int, width: int) -> None:
         raise InputError(
             f"{name} is {height}x{width}, past the limit of {MAX_PIXELS:,} pixels an image. "
             "Scale it down."
+        )
+
+
+def check_memory(image_shape: tuple[int, int, int], count: int) -> None:
+    """Refuses a size at which even a small batch of `count` images would fill the memory."""
+    batch = min(count, _SMALL_BATCH)
+    needed, available = batch * math.prod(image_shape) * _BYTES_A_VALUE, available_memory()
+    if needed > available:
+        raise InputError(
+            f"At {image_shape[0]}x{image_shape[1]}, a batch of {batch} images takes "
+            f"{needed / GIB:,.1f} GiB of memory, and {available / GIB:,.1f} GiB are free. "
+            "Use a smaller --image-size, or a model that takes smaller images."
         )
 
 

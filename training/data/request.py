@@ -21,6 +21,8 @@ class Request:
     choose_size: Callable[[ImageShape], tuple[int, int]] | None = None
     resize: str = "crop"
     rules: int = 2
+    bit_depth: int | None = None
+    splits_by_name: bool = False
 
     def size_for(self, stored: ImageShape, default: tuple[int, int]) -> tuple[int, int]:
         """The size to bring images to, of which most are `stored` in that shape."""

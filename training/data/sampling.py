@@ -34,11 +34,19 @@ def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
 def hold_out(split: Split, count: int, seed: int) -> tuple[Split, Split]:
     """Returns (rest, validation). Any prefix of either is a stratified sample of it.
 
-    Every class keeps an example in the rest, even if validation then has fewer than `count`.
+    Every class keeps an example in the rest, even if validation then has fewer than `count`,
+    unless the split is nothing but copies of one picture a class.
+    Validation holds an image once, and its copies are in neither part.
     """
     queue = _stratified_queue(split.labels, seed)
-    held = np.flatnonzero(~queue.last_of_class)[:count]
-    return split.take(np.delete(queue.order, held)), split.take(queue.order[held])
+    numbers = split.image_numbers()[queue.order]
+    spare = np.flatnonzero(~np.isin(numbers, numbers[queue.last_of_class]))
+    if not len(spare):
+        # Each class is one picture. Stored more than once, it is validation that gets it.
+        spare = np.flatnonzero(~queue.last_of_class)
+    held = spare[np.sort(np.unique(numbers[spare], return_index=True)[1])][:count]
+    is_rest = ~np.isin(numbers, numbers[held])
+    return split.take(queue.order[is_rest]), split.take(queue.order[held])
 
 
 def _stratified_queue(labels: np.ndarray, seed: int) -> _Queue:

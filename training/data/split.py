@@ -1,6 +1,7 @@
 """The values that every source produces."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +12,7 @@ from gbn_core.errors import InputError
 ImageShape = tuple[int, int, int]
 Indices = Sequence[int] | np.ndarray | slice
 
-_DIGEST_BATCH = 256
+_VALUES_DIGESTED_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,8 @@ class Split:
     """Labelled images in a fixed order. Pixels are fetched only when asked for.
 
     `read` maps some of `positions` to their images, as uint8 or as floats in [0, 1]. `names`
-    holds the file at each position, if they come from files.
+    holds the file at each position, if they come from files. `identities` holds a number at each
+    position, which identical images share.
     """
 
     read: Callable[[np.ndarray], np.ndarray]
@@ -27,6 +29,15 @@ class Split:
     labels: np.ndarray
     image_shape: ImageShape
     names: np.ndarray | None = None
+    identities: np.ndarray | None = None
+
+    def image_numbers(self) -> np.ndarray:
+        """A number for each example, the same for identical images."""
+        return self.positions if self.identities is None else self.identities[self.positions]
+
+    def count_different(self) -> int:
+        """How many images there are, if copies count once."""
+        return len(np.unique(self.image_numbers()))
 
     def file_names(self) -> list[str]:
         return [""] * len(self) if self.names is None else self.names[self.positions].tolist()
@@ -57,6 +68,7 @@ class Data:
         left_out: The reason for each file, folder or array row that is not used.
         notes: Sentences on copies and bit depths.
         test_fault: Why `test` can give no true figure, and the remedy, if that is so.
+        bit_depth: How many bits the values of its 16-bit files use, if it has such files.
     """
 
     train: Split
@@ -69,6 +81,7 @@ class Data:
     left_out: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     test_fault: str | None = None
+    bit_depth: int | None = None
 
 
 def require_test(data: Data) -> None:
@@ -81,11 +94,16 @@ def digest(split: Split) -> str:
     """Returns the SHA-256 of the pixels and labels in order, whatever they were read from."""
     content = hashlib.sha256(np.array([len(split), *split.image_shape], "<i8").tobytes())
     content.update(split.labels.astype("<i4").tobytes())
-    for start in range(0, len(split), _DIGEST_BATCH):
-        images = split.images(slice(start, start + _DIGEST_BATCH))
-        # At 16 bits, x / 255 and x * (1 / 255) are the same pixel.
-        content.update(np.rint(images * 65535).astype("<u2").tobytes())
+    step = max(1, _VALUES_DIGESTED_AT_ONCE // math.prod(split.image_shape))
+    for start in range(0, len(split), step):
+        images = split.images(slice(start, start + step))
+        content.update(to_sixteen_bits(images).tobytes())
     return content.hexdigest()
+
+
+def to_sixteen_bits(images: np.ndarray) -> np.ndarray:
+    """At 16 bits, x / 255 and x * (1 / 255) are the same pixel."""
+    return np.rint(images * 65535).astype("<u2")
 
 
 def to_unit_range(pixels: np.ndarray) -> np.ndarray:

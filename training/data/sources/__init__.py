@@ -1,6 +1,8 @@
 """The forms of `--data`. A source is a module with `accepts(request)` and `load(request)`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from gbn_core.errors import InputError
 from gbn_core.pixels import FULL_DECODE_CROP
@@ -31,6 +33,8 @@ def load_data(
     choose_size: Callable[[ImageShape], tuple[int, int]] | None = None,
     resize: str = "crop",
     rules: int = 2,
+    bit_depth: int | None = None,
+    splits_by_name: bool = False,
 ) -> Data:
     """Opens and checks a data set, and raises `InputError` for anything wrong with it.
 
@@ -40,10 +44,14 @@ def load_data(
         image_size: (height, width) to bring the images to. By default the source decides.
         channels: The channel count to bring them to. By default the source decides.
         class_names: An existing model's classes, which the labels then follow.
-        need_train: If false, training images are neither required nor read: `train` is empty.
+        need_train: If false, `train` is empty, and training images are not required. Any that
+            there are still keep their copies out of the test.
         choose_size: Without `image_size`: from the images' usual shape to the size to use.
         resize: `crop`, `stretch` or `pad`, or the rule that a model stores.
         rules: 1 gives the first release's split, order and pixels, for the runs that it began.
+        bit_depth: How many bits the values of 16-bit files use. By default the files decide.
+        splits_by_name: Split as the first release did, for a model that it trained, and leave the
+            copies out of the test. Its resize rule implies this.
     """
     if not source:
         raise InputError("The data source is empty. Pass `mnist-sample`, a path or a name.")
@@ -54,13 +62,35 @@ def load_data(
     check_rule(resize)
     if rules == 1:
         resize = FULL_DECODE_CROP
+    splits_by_name = splits_by_name or resize == FULL_DECODE_CROP
     names = tuple(class_names) if class_names else None
-    request = Request(source, image_size, channels, names, need_train, choose_size, resize, rules)
+    request = Request(
+        source,
+        image_size,
+        channels,
+        names,
+        need_train,
+        choose_size,
+        resize,
+        rules,
+        bit_depth,
+        splits_by_name,
+    )
     for candidate in SOURCES:
         if candidate.accepts(request):
-            return candidate.load(request)
+            return _loaded(candidate.load, request)
     problem = "is not in a known form" if request.path.exists() else "does not exist"
     raise InputError(
         f"{source} {problem}. Pass `mnist-sample`, an .npz file, a folder or zip of class "
         "folders, Tiny-ImageNet, or a TensorFlow Datasets name."
     )
+
+
+def _loaded(load: Callable[[Request], Data], request: Request) -> Data:
+    data = load(request)
+    if request.need_train or request.rules == 1 or data.test.names is not None:
+        return data
+    # Arrays are compared in memory. Training arrays that cannot be used have trained nothing.
+    with suppress(InputError):
+        return replace(load(replace(request, need_train=True)), train=data.train)
+    return data
