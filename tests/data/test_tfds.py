@@ -1,3 +1,4 @@
+import hashlib
 import http.server
 import os
 import socket
@@ -8,6 +9,7 @@ os.environ.setdefault("NO_GCE_CHECK", "true")
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.download import resource
 
 from gbn_core.errors import InputError
 from tests.data.helpers import bytes_of, noise
@@ -55,6 +57,22 @@ class LocalMixedSizes(LocalNoise):
         return {"train": self._generate_examples(images, np.arange(10) % 2)}
 
 
+def url_infos(*files):
+    checksum = hashlib.sha256(b"content").hexdigest()
+    return {
+        f"http://127.0.0.1/{file}": tfds.download.checksums.UrlInfo(7, checksum, file)
+        for file in files
+    }
+
+
+class LocalFetched(LocalNoise):
+    url_infos = url_infos("a.bin", "b.bin")
+
+    def _split_generators(self, dl_manager):
+        dl_manager.download(list(self.url_infos))
+        return super()._split_generators(dl_manager)
+
+
 @pytest.fixture(autouse=True)
 def offline(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -72,7 +90,7 @@ def test_a_data_set_is_prepared_once_and_read_in_stored_order(tmp_path, monkeypa
     np.testing.assert_array_equal(bytes_of(data.test), IMAGES[20:])
     assert data.test.labels.tolist() == [1, 0] * 5
 
-    monkeypatch.setattr(LocalNoise, "url_infos", {"http://127.0.0.1/noise.zip": None})
+    monkeypatch.setattr(LocalNoise, "url_infos", url_infos("noise.zip"))
     assert digest(load_data("local_noise", need_train=False).test) == digest(data.test)
     swapped = load_data("local_noise", class_names=["even", "odd"], need_train=False)
     assert swapped.test.labels.tolist() == [0, 1] * 5
@@ -81,6 +99,45 @@ def test_a_data_set_is_prepared_once_and_read_in_stored_order(tmp_path, monkeypa
     shard.write_bytes(shard.read_bytes()[:100])
     with pytest.raises(InputError, match=r"local_noise/1\.0\.0 is damaged"):
         load_data("local_noise")
+
+
+def test_files_fetched_by_hand_need_no_network(tmp_path):
+    manual = tmp_path / "prepared/downloads/manual"
+    manual.mkdir(parents=True)
+    (manual / "a.bin").write_bytes(b"content")
+    with pytest.raises(InputError, match=r"b\.bin cannot be reached.*downloads/manual"):
+        load_data("local_fetched")
+    (manual / "b.bin").write_bytes(b"content")
+    data = load_data("local_fetched")
+    np.testing.assert_array_equal(bytes_of(data.test), IMAGES[20:])
+    assert list(data.left_out) == ["test"]
+
+
+def test_earlier_downloads_need_no_network(tmp_path):
+    folder = tmp_path / "prepared/downloads/local_fetched"
+    folder.mkdir(parents=True)
+    for url, info in LocalFetched.url_infos.items():
+        path = folder / resource.get_dl_fname(url, info.checksum)
+        path.write_bytes(b"content")
+        resource.write_info_file(url, path, "local_fetched", info.filename, info)
+    assert len(load_data("local_fetched").test) == 10
+
+
+@pytest.mark.parametrize("builder", [LocalNoise, LocalMixedSizes])
+def test_array_records_equal_the_default_format(tmp_path, monkeypatch, builder):
+    expected = load_data(builder.name)
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "records"))
+    builder(file_format="array_record").download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    data = load_data(builder.name)
+    assert digest(data.train) == digest(expected.train)
+    assert digest(data.test) == digest(expected.test)
+
+    (shard,) = (tmp_path / "records").rglob("*train.array_record*")
+    shard.write_bytes(shard.read_bytes()[:100])
+    with pytest.raises(InputError, match="is damaged"):
+        load_data(builder.name)
 
 
 def test_mixed_sizes_and_no_test_split():

@@ -2,12 +2,14 @@
 
 import difflib
 import io
+import json
 import logging
 import math
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +36,7 @@ _READ_BATCH = 256
 
 def accepts(request: Request) -> bool:
     name = _NAME.fullmatch(request.source)
-    is_file_name = request.path.suffix.lower() in (".npz", ".zip")
+    is_file_name = request.path.suffix.lower() in (".npz", ".zip", ".csv")
     return name is not None and not is_file_name and not Path(name["family"]).is_dir()
 
 
@@ -47,18 +49,27 @@ def load(request: Request) -> Data:
     test_split = _test_split(builder, request.source)
     # Images of mixed sizes are resized as they are read, since they must fit one array.
     shape = _common_shape(request, builder) if None in image.shape else None
-    splits = {test_split or "train", *["train"] * request.need_train}
+    splits = {"train", test_split or "train"} if request.need_train else {test_split or "train"}
     count = sum(builder.info.splits[split].num_examples for split in splits)
     check_bytes(
         request.source, count * math.prod(shape or image.shape), MAX_ARRAY_BYTES, STREAM_INSTEAD
     )
 
-    arrays = {split: _read(builder, split, shape) for split in splits}
+    arrays = {split: _read(builder, split, shape, request.resize) for split in splits}
+    tested = f"its {test_split} split" if test_split else "about a fifth of its train split"
+    unused = set(builder.info.splits) - {"train", test_split}
     if test_split is None:
         test_split = "test"
         arrays["train"], arrays["test"] = _set_test_aside(arrays["train"])
     train = arrays["train"] if request.need_train else None
-    data = data_from_arrays(request, train, arrays[test_split], label.names)
+    data = data_from_arrays(
+        request,
+        train,
+        arrays[test_split],
+        label.names,
+        layout=f"TensorFlow Datasets: test images from {tested}.",
+        left_out=dict.fromkeys(unused, "a split that is unlabelled or not needed"),
+    )
     return replace(data, resized="Images of mixed sizes") if shape else data
 
 
@@ -109,11 +120,12 @@ def _prepare(builder: Any, name: str) -> None:
     import tensorflow_datasets as tfds
 
     # With no network, TFDS itself retries for minutes.
-    urls = [url for url in builder.url_infos or () if url.startswith(("http:", "https:"))]
+    urls = _still_to_download(builder)
     if urls and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not network.any_reachable(urls):
         raise InputError(
             f"{name} is not prepared in {builder.data_dir_root}, and {urls[0]} cannot be reached. "
-            f"Connect to the network, or set TFDS_DATA_DIR to a prepared copy. {_ALTERNATIVES}"
+            f"Connect to the network, put that file in {builder.data_dir_root}/downloads/manual, "
+            f"or set TFDS_DATA_DIR to a prepared copy. {_ALTERNATIVES}"
         )
     try:
         builder.download_and_prepare(
@@ -124,6 +136,28 @@ def _prepare(builder: Any, name: str) -> None:
         raise InputError(
             f"TensorFlow Datasets could not prepare {name}: {error}\n{_ALTERNATIVES}"
         ) from error
+
+
+def _still_to_download(builder: Any) -> list[str]:
+    """The addresses whose files were neither fetched by hand nor kept from an earlier download."""
+    downloads = Path(builder.data_dir_root, "downloads")
+    kept = set()
+    for record in [*downloads.glob("*.INFO"), *downloads.glob(f"{builder.name}/*.INFO")]:
+        if record.with_suffix("").exists():
+            with suppress(OSError, ValueError):
+                kept.update(json.loads(record.read_bytes()).get("urls", ()))
+    files = {
+        url: info.filename or ""
+        for url, info in (builder.url_infos or {}).items()
+        if url.startswith(("http:", "https:"))
+    }
+    missing = [
+        url
+        for url, file in files.items()
+        if url not in kept and not (downloads / "manual" / file).is_file()
+    ]
+    # The addresses are those of all configurations, and this one may need no more.
+    return [] if len(builder.BUILDER_CONFIGS) > 1 and len(missing) < len(files) else missing
 
 
 def _test_split(builder: Any, name: str) -> str | None:
@@ -144,20 +178,39 @@ def _examples(builder: Any, split: str, *, encoded: bool) -> Iterator[Any]:
     import tensorflow as tf
     import tensorflow_datasets as tfds
 
-    image_key = builder.info.supervised_keys[0]
+    decoders = {builder.info.supervised_keys[0]: tfds.decode.SkipDecoding()} if encoded else None
+    is_array_record = builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD
+    batches = _array_record_batches if is_array_record else _stream_batches
+    try:
+        yield from batches(builder, split, decoders)
+    except (tf.errors.OpError, OSError, RuntimeError, IndexError) as error:
+        raise InputError(
+            f"{builder.data_dir} is damaged. Delete that folder, and it will be prepared again."
+        ) from error
+
+
+def _stream_batches(builder: Any, split: str, decoders: Any) -> Iterator[Any]:
+    import tensorflow_datasets as tfds
+
     examples = builder.as_dataset(
         split=split,
         as_supervised=True,
         shuffle_files=False,
-        decoders={image_key: tfds.decode.SkipDecoding()} if encoded else None,
+        decoders=decoders,
         read_config=tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False),
     )
-    try:
-        yield from examples.batch(_READ_BATCH).as_numpy_iterator()
-    except tf.errors.OpError as error:
-        raise InputError(
-            f"{builder.data_dir} is damaged. Delete that folder, and it will be prepared again."
-        ) from error
+    yield from examples.batch(_READ_BATCH).as_numpy_iterator()
+
+
+def _array_record_batches(builder: Any, split: str, decoders: Any) -> Iterator[Any]:
+    """`tfds.data_source` prepares this format, which `as_dataset` cannot read."""
+    image_key, label_key = builder.info.supervised_keys
+    source = builder.as_data_source(split, decoders=decoders)
+    for start in range(0, len(source), _READ_BATCH):
+        batch = source.__getitems__(range(start, min(start + _READ_BATCH, len(source))))
+        images = [example[image_key] for example in batch]
+        labels = np.array([example[label_key] for example in batch])
+        yield (images if decoders else np.stack(images)), labels
 
 
 def _common_shape(request: Request, builder: Any) -> ImageShape:
@@ -171,12 +224,12 @@ def _common_shape(request: Request, builder: Any) -> ImageShape:
     return shape_for(request, sizes, channels)
 
 
-def _read(builder: Any, split: str, shape: ImageShape | None) -> Arrays:
+def _read(builder: Any, split: str, shape: ImageShape | None, rule: str) -> Arrays:
     name = f"an image of {builder.name}"
     images, labels = [], []
     for batch, batch_labels in _examples(builder, split, encoded=shape is not None):
         if shape:
-            batch = np.stack([decode(io.BytesIO(content), name, shape) for content in batch])
+            batch = np.stack([decode(io.BytesIO(content), name, shape, rule) for content in batch])
         images.append(batch)
         labels.append(batch_labels)
     return Arrays(np.concatenate(images), np.concatenate(labels))
