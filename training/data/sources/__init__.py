@@ -9,16 +9,27 @@ from gbn_core.pixels import FULL_DECODE_CROP
 from training.data.limits import check_pixels
 from training.data.request import Request
 from training.data.resizing import check_rule
-from training.data.sources import class_folders, idx, mnist_sample, npz, tfds, tiny_imagenet
+from training.data.sources import (
+    first_release_folders,
+    idx,
+    image_files,
+    label_csv,
+    mnist_sample,
+    npz,
+    tfds,
+    tiny_imagenet,
+)
 from training.data.split import Data, ImageShape
 
 # The first that accepts a request loads it.
 SOURCES = (
     mnist_sample,
     npz,
+    first_release_folders,
     tiny_imagenet,
     idx,
-    class_folders,
+    image_files,
+    label_csv,
     tfds,
 )
 
@@ -39,8 +50,9 @@ def load_data(
     """Opens and checks a data set, and raises `InputError` for anything wrong with it.
 
     Args:
-        source: `mnist-sample`, an `.npz`, a folder or zip of class folders, Tiny-ImageNet, or a
-            TensorFlow Datasets name.
+        source: `mnist-sample`, an `.npz`, a folder or zip of class folders or IDX files, a CSV
+            of file names and labels or a folder that holds one, Tiny-ImageNet, or a TensorFlow
+            Datasets name.
         image_size: (height, width) to bring the images to. By default the source decides.
         channels: The channel count to bring them to. By default the source decides.
         class_names: An existing model's classes, which the labels then follow.
@@ -82,7 +94,8 @@ def load_data(
     problem = "is not in a known form" if request.path.exists() else "does not exist"
     raise InputError(
         f"{source} {problem}. Pass `mnist-sample`, an .npz file, a folder or zip of class "
-        "folders, Tiny-ImageNet, or a TensorFlow Datasets name."
+        "folders or IDX files, a CSV of file names and labels, Tiny-ImageNet, or a TensorFlow "
+        "Datasets name."
     )
 
 

@@ -12,6 +12,9 @@ from training.data.limits import MAX_ARRAY_BYTES, STREAM_INSTEAD, check_bytes
 from training.data.request import Request
 from training.data.split import Data
 
+_TRAIN_KEYS = ["x_train", "y_train"]
+_TEST_KEYS = ["x_test", "y_test"]
+
 
 def accepts(request: Request) -> bool:
     return request.path.suffix.lower() == ".npz" and request.path.is_file()
@@ -19,14 +22,22 @@ def accepts(request: Request) -> bool:
 
 def load(request: Request) -> Data:
     source = request.source
-    keys = ["x_train", "y_train"] * request.need_train + ["x_test", "y_test"]
+    keys = [*_TRAIN_KEYS, *_TEST_KEYS] if request.need_train else _TEST_KEYS
     with open_zip(request.path) as archive:
         _check_keys(archive, keys, source)
         unpacked = sum(_declared_bytes(archive, key, source) for key in keys)
         check_bytes(source, unpacked, MAX_ARRAY_BYTES, STREAM_INSTEAD)
         arrays = {key: _read(archive, key, source) for key in keys}
+        stored = {name.removesuffix(".npy") for name in archive.namelist()}
     train = Arrays(arrays["x_train"], arrays["y_train"]) if request.need_train else None
-    return data_from_arrays(request, train, Arrays(arrays["x_test"], arrays["y_test"]))
+    unused = stored.difference(_TRAIN_KEYS, _TEST_KEYS)
+    return data_from_arrays(
+        request,
+        train,
+        Arrays(arrays["x_test"], arrays["y_test"]),
+        layout="Arrays, with their own test split.",
+        left_out=dict.fromkeys(unused, "an array other than x_train, y_train, x_test and y_test"),
+    )
 
 
 def _check_keys(archive: zipfile.ZipFile, keys: list[str], source: str) -> None:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from gbn_core.errors import InputError
 from training.data.file_trees import FileTree
-from training.data.files import Listing, data_from_files, image_names
+from training.data.files import Listing, image_names
+from training.data.layouts.reading import NO_LABEL, Part, Reading, data_from_reading
 from training.data.request import Request
 from training.data.split import Data
 
@@ -20,6 +21,19 @@ def accepts(request: Request) -> bool:
 def load(request: Request) -> Data:
     tree = request.tree
     assert tree is not None
+    train, test = listings(tree)
+    parts = [Part("train", train.folder, train), Part("test", test.folder, test)]
+    reading = Reading(
+        "Tiny-ImageNet",
+        [part for part in parts if part.listing.classes],
+        otherwise=NO_LABEL,
+        label_files=[f"{_root(tree)}{_ANNOTATIONS}"],
+    )
+    return data_from_reading(replace(request, channels=request.channels or 3), tree, reading)
+
+
+def listings(tree: FileTree) -> tuple[Listing, Listing]:
+    """The training and the test images."""
     root = _root(tree)
     annotations = f"{root}{_ANNOTATIONS}"
     annotated = _read_annotations(tree, annotations)
@@ -41,7 +55,7 @@ def load(request: Request) -> Data:
         raise InputError(
             f"{tree.describe(test.folder)} has no images. Restore it from the original archive."
         )
-    return data_from_files(replace(request, channels=request.channels or 3), tree, train, test)
+    return train, test
 
 
 def _root(tree: FileTree) -> str | None:

@@ -1,11 +1,14 @@
-"""A folder or zip of class folders, with or without `train/` and `test/` above them."""
+"""Migration: class folders as the first release read them, so that its runs keep their split."""
 
 import posixpath
 import sys
+from dataclasses import replace
 
 from gbn_core.errors import InputError
+from training.data.file_trees import open_tree
 from training.data.files import Listing, data_from_files, image_names
 from training.data.request import Request
+from training.data.sources import tiny_imagenet
 from training.data.split import Data
 
 _TRAIN_FOLDERS = ("train", "training")
@@ -13,32 +16,27 @@ _TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 
 
 def accepts(request: Request) -> bool:
-    return request.tree is not None
+    return request.rules == 1 and request.tree is not None
 
 
 def load(request: Request) -> Data:
-    assert request.tree is not None
-    names = image_names(request.tree)
+    if tiny_imagenet.accepts(request):
+        assert request.tree is not None
+        in_colour = replace(request, channels=request.channels or 3)
+        return data_from_files(in_colour, request.tree, *tiny_imagenet.listings(request.tree))
+    tree = open_tree(request.path, raw_names=True)
+    assert tree is not None
+    names = image_names(tree)
     root = _root(names, request.class_names or ())
     everything = _listing(names, root)
     if not everything.classes:
-        seen = "images, but none in a class folder" if names else "no images"
-        raise InputError(
-            f"{request.source} has {seen}. Lay it out as CLASS/image.png, or as "
-            "train/CLASS/image.png and test/CLASS/image.png."
-        )
+        raise InputError(f"{request.source} no longer has class folders of images. Restore them.")
     folders = sorted(set(everything.classes.values()))
     train = _split_listing(names, root, folders, _TRAIN_FOLDERS)
     test = _split_listing(names, root, folders, _TEST_FOLDERS)
-    if train.classes or test.classes:
-        return data_from_files(request, request.tree, train, test)
-    # Here `train/` holds images and no class folders: it is a class, beside `bus/` perhaps.
-    if len(folders) > 1 and {name.lower() for name in folders} <= {*_TRAIN_FOLDERS, *_TEST_FOLDERS}:
-        raise InputError(
-            f"In {request.source}, the images of {' and '.join(folders)} have no class folders. "
-            "Lay them out as train/CLASS/image.png and test/CLASS/image.png."
-        )
-    return data_from_files(request, request.tree, everything, test)
+    if not train.classes and not test.classes:
+        train = everything
+    return data_from_files(request, tree, train, test, layout="Class folders, as the run began.")
 
 
 def _root(names: list[str], class_names: tuple[str, ...]) -> str:
