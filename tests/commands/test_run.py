@@ -168,6 +168,7 @@ def test_exports_get_the_attacks_that_they_allow(tiny, tmp_path, model, has_twin
     summary = report(tmp_path)
     assert {row["access"] for row in summary["attacks"]} == kinds
     assert any("out of reach" in warning for warning in summary["warnings"]) != has_twin
+    assert summary["is_complete"] == has_twin
     assert summary["union"] <= report(tiny)["union"] + 0.1 < 1
 
 
