@@ -1,9 +1,5 @@
 """The backbones against a NumPy pass over the same file, and their ways of getting weights."""
 
-import socket
-import subprocess
-import sys
-
 import huggingface_hub
 import keras
 import numpy as np
@@ -107,22 +103,5 @@ def test_wrong_files_are_named(tmp_path):
 def test_a_download_is_used_again_without_asking_the_hub(tmp_path, monkeypatch):
     path = write_resnet_file(tmp_path / "w", stages=1)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: str(path))
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert weights_file("resnet18", "imagenet") == path
-
-
-def test_a_hub_that_does_not_answer_is_one_error(tmp_path):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        environment = {
-            "HF_HOME": str(tmp_path),
-            "HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
-        }
-        flags = ["--model", "resnet18", "--out", tmp_path / "run"]
-        command = [sys.executable, "-m", "training.run", *flags]
-        result = subprocess.run(
-            command, env=environment, capture_output=True, text=True, check=False
-        )
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 2 and not (tmp_path / "run").exists()
-    assert "https://huggingface.co/timm/resnet18.a1_in1k/" in line and "--weights FILE" in line

@@ -9,7 +9,6 @@ from gbn_core.errors import InputError
 
 REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 _FILE = "model.safetensors"
-_SECONDS_TO_ANSWER = 30
 
 
 class WeightsUnavailable(InputError):
@@ -28,18 +27,17 @@ def weights_file(name: str, weights: str | os.PathLike[str]) -> Path:
     import huggingface_hub
 
     repository = REPOSITORIES[name]
+    # The download would ask the hub for a newer file, and wait for a network that is down.
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, _FILE), str):
         return Path(cached)
     try:
-        # The download itself would retry for half a minute, aloud.
-        url = huggingface_hub.hf_hub_url(repository, _FILE)
-        huggingface_hub.get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER)
         return Path(huggingface_hub.hf_hub_download(repository, _FILE))
     except Exception as error:  # The hub's HTTP client, and so its errors, change by release.
         raise WeightsUnavailable(
             f"Cannot download the ImageNet weights of {name} ({type(error).__name__}). On a "
             f"machine with a network, get https://huggingface.co/{repository}/resolve/main/{_FILE} "
-            'and name that file with `--weights FILE`, or weights="FILE" in Python.'
+            'and name that file with `--weights FILE` (weights="FILE" in Python). Or train from '
+            "nothing, which is less accurate, with `--weights none` (weights=None)."
         ) from error
 
 
