@@ -1,7 +1,7 @@
 """Looks inside any Keras model: Functional, Sequential, subclassed or nested."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -42,16 +42,21 @@ def gated_layers(model: keras.Layer) -> list[GatedBatchNormalization]:
 
 
 @contextlib.contextmanager
-def computing_in(model: keras.Layer, policy: str) -> Iterator[None]:
+def computing_in(
+    model: keras.Layer, policy: str, kept: Iterable[keras.Layer] = ()
+) -> Iterator[None]:
     """Runs or traces `model` under another dtype policy, without copying it.
 
-    Layers whose weights are quantized, or of another dtype than the policy's, stay as they are.
+    Layers whose weights are quantized, or of another dtype than the policy's, stay as they are,
+    and so do the `kept` ones.
     """
     weight_dtype = keras.dtype_policies.get(policy).variable_dtype
+    skipped = set(map(id, kept))
     changed = [
         (layer, layer.dtype_policy)
         for layer in all_layers(model)
         if layer.dtype_policy.name != policy
+        and id(layer) not in skipped
         and layer.variable_dtype == weight_dtype
         and layer.dtype_policy.quantization_mode is None
     ]

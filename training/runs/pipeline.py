@@ -52,8 +52,9 @@ def carry_out(
         # A checkpoint replaces every weight, so a run that has one needs no download.
         drawn = recipe.model_copy(update={"weights": "none"}) if has_begun else recipe
         classifier = assembly.make_classifier(drawn, method, data, start)
+    trial_shape = None if start is None else data.image_shape
     if recipe.precision == "auto":
-        fastest = fastest_precision(classifier, cluster.gpu_details())
+        fastest = fastest_precision(classifier, cluster.gpu_details(), trial_shape)
         recipe = recipe.model_copy(
             update={"precision": cluster.from_chief(fastest.encode()).decode()}
         )
@@ -67,7 +68,7 @@ def carry_out(
     test = order.first(recipe.examples)
     digest(test)  # A damaged test image should not wait for the end of training.
 
-    with training_in(classifier, recipe.precision):
+    with training_in(classifier, recipe.precision, trial_shape):
         with cluster.strategy.scope():
             threat = gbn.ThreatModel(**recipe.training_radii)
             model = gbn.AdversarialModel(classifier, threat, method, seed=recipe.seed)
