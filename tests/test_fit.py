@@ -336,16 +336,6 @@ def test_a_generator_loses_no_batch_to_the_check():
     assert model.metrics_names == ["loss", "clean_accuracy"]
 
 
-def test_lagging_statistics_get_a_warning():
-    classifier, (images, _) = dense_net(layers.BatchNormalization(momentum=0.999)), batch(64)
-    labels = np.argmax(classifier(images, training=True), 1)
-    classifier.layers[2].moving_mean.assign(np.full(8, 50))
-    with pytest.warns(UserWarning, match="far worse than training"):
-        compiled(classifier, "vanilla", LINF).fit(
-            images, labels, 64, validation_data=(images, labels), verbose=0
-        )
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -170,20 +170,6 @@ def test_a_rate_that_a_schedule_overwrites_is_warned_of(callback, is_warned):
     assert sum("cosine schedule" in str(each.message) for each in seen) == is_warned
 
 
-@pytest.mark.parametrize(("momentum", "is_warned"), [(0.999, True), (0.5, False)])
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_lagging_statistics_are_warned_of_without_validation(momentum, is_warned, is_stream):
-    images, labels = batch(64)
-    images[np.arange(64), labels] = 1
-    stack = [layers.Rescaling(0.2, 9.0), layers.BatchNormalization(momentum=momentum)]
-    classifier = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), *stack, layers.Dense(3)])
-    data = [tf.data.Dataset.from_tensors((images, labels))] if is_stream else [images, labels, 64]
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        compiled(classifier, "vanilla", rate=0.5).fit(*data, epochs=25, verbose=0)
-    assert any("Inference is far worse" in str(each.message) for each in seen) == is_warned
-
-
 def running(attack, domain=None, normalization="gbn"):
     class Mine(Method):
         def examples(self, step):

@@ -50,3 +50,4 @@ uniform = _chosen.uniform
 uses_cpu_kernels = _chosen.uses_cpu_kernels
 weight_gradients = _chosen.weight_gradients
 while_loop = _chosen.while_loop
+xla_compiles = _chosen.xla_compiles

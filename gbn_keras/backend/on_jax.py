@@ -38,6 +38,10 @@ def fused(function: Function) -> Function:
     return function
 
 
+def xla_compiles(function: Function, inputs: Any) -> bool:
+    return True
+
+
 def stored(values: Any) -> Any:
     return values
 

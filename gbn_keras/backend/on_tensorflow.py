@@ -71,6 +71,18 @@ def fused(function: Function) -> Function:
     return call
 
 
+def xla_compiles(function: Function, inputs: Any) -> bool:
+    """Whether XLA has every operation of `function(inputs)`. Nothing is optimized or run."""
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+    with _tracing:
+        lowered = compiled.experimental_get_compiler_ir(tf.convert_to_tensor(inputs))
+        try:
+            lowered(stage="hlo")
+        except (ValueError, tf.errors.OpError):
+            return False
+    return True
+
+
 def stored(values: tf.Tensor) -> tf.Tensor:
     """Inside `fused` only: computed once, where XLA would compute it again for each reader."""
 

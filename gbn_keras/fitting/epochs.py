@@ -5,16 +5,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
-from scipy import stats
-
-from gbn_keras.calling.measuring import measuring
-from gbn_keras.fitting.objective import class_numbers
-from gbn_keras.inputs import as_floats
-from gbn_keras.layers.routing import routing
-
-# Clean validation accuracy this far below training accuracy is not ordinary overfitting.
-SUSPICIOUS_GAP = 0.2
 
 
 class EpochKeeper(keras.callbacks.Callback):
@@ -22,12 +12,11 @@ class EpochKeeper(keras.callbacks.Callback):
 
     Args:
         hides_validation: Whether validation is on training images, only to watch for a collapse.
-        sample: Training images and labels, on which to try inference if there is no validation.
     """
 
-    def __init__(self, hides_validation: bool = False, sample: Any = None) -> None:
+    def __init__(self, hides_validation: bool = False) -> None:
         super().__init__()
-        self.hides_validation, self.sample = hides_validation, sample
+        self.hides_validation = hides_validation
         self.is_mid_epoch = False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -72,19 +61,21 @@ class EpochKeeper(keras.callbacks.Callback):
             if model.guard is not None:
                 one_step, iterative = logs["val_one_step_accuracy"], logs["val_union_accuracy"]
                 images = int(model.accuracies["union"].count.numpy())
-                model.guard.inspect(one_step, iterative, images, epoch + 1)
+                model.guard.inspect(
+                    logs["val_clean_accuracy"], one_step, iterative, images, epoch + 1
+                )
         for name in [name for name in logs if self.hides_validation and name.startswith("val_")]:
             del logs[name]
 
     def on_train_end(self, logs: Any = None) -> None:
         if self.params["verbose"] and self.model.gate_accuracies:
             print(self.model.gate_tally.summary())
-        for warning in self.conclude(logs or {}):
+        for warning in self.conclude():
             warnings.warn(warning, stacklevel=2)
 
-    def conclude(self, logs: dict[str, float]) -> list[str]:
+    def conclude(self) -> list[str]:
         """Gives the classifier the weights that it should end with, and returns any warnings."""
-        model, found = self.model, [lag_warning(self._with_inference(logs))]
+        model, found = self.model, []
         if model.best is not None:
             model.best.restore()
         if model.guard is not None:
@@ -92,38 +83,3 @@ class EpochKeeper(keras.callbacks.Callback):
         if model.gate_tally is not None:
             found.append(model.gate_tally.warning())
         return [warning for warning in found if warning]
-
-    def _with_inference(self, logs: dict[str, float]) -> dict[str, float]:
-        model = self.model
-        if (
-            "val_clean_accuracy" in logs
-            or self.sample is None
-            or not _training_accuracy(logs)
-            or not model.classifier.non_trainable_weights
-        ):
-            return logs
-        images, labels = self.sample
-        with measuring(model.classifier), routing():
-            found = model.adapter.predict_logits(as_floats(images)).argmax(1)
-        right = int((found == ops.convert_to_numpy(class_numbers(labels, model.num_classes))).sum())
-        # A small sample must not raise the warning by chance.
-        highest = stats.binomtest(right, len(found)).proportion_ci(0.99).high
-        is_sure = highest < _training_accuracy(logs)
-        return {**logs, "val_clean_accuracy": right / len(found)} if is_sure else logs
-
-
-def _training_accuracy(logs: dict[str, float]) -> float:
-    names = ("clean", "l1", "l2", "linf", "adversarial")
-    return max(logs.get(f"{name}_accuracy", 0.0) for name in names)
-
-
-def lag_warning(logs: dict[str, float]) -> str | None:
-    training = _training_accuracy(logs)
-    inference = logs.get("val_clean_accuracy", 1.0)
-    if inference > training - SUSPICIOUS_GAP:
-        return None
-    return (
-        f"Inference is far worse than training: {inference:.0%} on clean images against "
-        f"{training:.0%}. The moving statistics or the gates may lag behind the weights, or the "
-        "model may overfit. Train for more steps, or on more images."
-    )

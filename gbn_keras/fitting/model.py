@@ -15,8 +15,10 @@ from gbn_keras.backend import Tensor
 from gbn_keras.calling.wrapped import WrappedModel, images_for
 from gbn_keras.fitting import feeding, steps
 from gbn_keras.fitting.collapse import CollapseGuard
+from gbn_keras.fitting.compiling import xla_can_attack
 from gbn_keras.fitting.epochs import EpochKeeper
 from gbn_keras.fitting.gate_tally import GateTally
+from gbn_keras.fitting.lag import LagKeeper, replayable
 from gbn_keras.fitting.objective import only_item, require_trainable
 from gbn_keras.fitting.rate_watch import watching_the_rate
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
@@ -29,7 +31,7 @@ from gbn_keras.layers.synthesis import Synthesis
 from gbn_keras.methods import ABS, METHODS, Method
 from gbn_keras.threat import ThreatModel
 
-# Without validation images, this many training images show a collapse or lagging statistics.
+# Without validation images, this many training images show a collapse.
 TRAINING_PROBES = 64
 
 
@@ -118,6 +120,8 @@ class AdversarialModel(backend.Trainer):
             if not self.optimizer.built:
                 self.optimizer.build(self.classifier.trainable_weights)
             self.memory.on_compile(self.optimizer)
+        if self.jit_compile and not xla_can_attack(self):
+            self.jit_compile = False
 
     def _check_normalization(self) -> None:
         method, name = self.method, type(self.method).__name__
@@ -260,7 +264,9 @@ class AdversarialModel(backend.Trainer):
             print(self.method.caveat)
         if verbose and self.built and (guesses := describe_guesses(self.adapter.summary())):
             print(guesses)
-        keeper = EpochKeeper(hides_validation=probe is not None, sample=sample)
+        keeper = EpochKeeper(hides_validation=probe is not None)
+        replayed, x = replayable(x)
+        lag_keeper = LagKeeper(replayed, validation_data, kwargs.get("validation_steps"))
         with backend.reporting_requirements():
             return super().fit(
                 x,
@@ -268,7 +274,7 @@ class AdversarialModel(backend.Trainer):
                 batch_size,
                 epochs,
                 verbose,
-                [keeper, *watching_the_rate(callbacks, self.method.schedule)],
+                [keeper, *watching_the_rate(callbacks, self.method.schedule), lag_keeper],
                 validation_split,
                 validation_data,
                 False,

@@ -75,6 +75,18 @@ class Clock(Memory):
             self.stalled_epochs.assign(0)
 
 
+def packed(variables: list[keras.Variable]) -> bytes:
+    return b"".join(each.numpy().tobytes() for each in variables)
+
+
+def unpack_into(variables: list[keras.Variable], content: bytes) -> None:
+    start = 0
+    for variable in variables:
+        old = np.asarray(variable.numpy())
+        variable.assign(np.frombuffer(content, old.dtype, old.size, start).reshape(old.shape))
+        start += old.nbytes
+
+
 class WeightCopy(Memory):
     def __init__(self, classifier: keras.Model) -> None:
         super().__init__()

@@ -15,7 +15,8 @@ from gbn_keras.fitting import objective
 from gbn_keras.inputs import unit_range
 from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
-from gbn_keras.layers.routing import routing
+from gbn_keras.layers.routing import Routing, routing
+from gbn_keras.methods.base import Examples
 from gbn_keras.methods.learner import Learner
 from gbn_keras.methods.step import Step
 
@@ -32,22 +33,17 @@ class Hits(NamedTuple):
 
 def learn(model: Any, data: Any) -> dict[str, Tensor]:
     """Makes the method's examples, and updates the classifier and its gates on them."""
-    step = make_step(model, data, model.clock.step)
-    step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
+    step = training_step(model, data, model.clock.step)
     batches = model.method.examples(step)
     if not batches:
         loss, _ = _update(
             model, step, lambda: (step.total_loss(model.method.loss(step, {}), []), ())
         )
         return {"loss": _tracked_loss(model, step, loss)}
-    images = ops.concatenate([ops.stop_gradient(batch.images) for batch in batches.values()])
-    domains = ops.concatenate([step.labels * 0 + batch.domain for batch in batches.values()])
+    images, domains = joined(step, batches)
 
     def batch_loss() -> tuple[Tensor, Any]:
-        is_gated = model.method.normalization == "gbn"
-        with routing(domains, record_gates=is_gated) as gates, fast_training(model.classifier):
-            gates.remix = functools.partial(model.method.mixture, step)
-            together = step.learner.forward(images, training=True)
+        together, gates = training_pass(model, step, images, domains)
         penalties = model.classifier.losses
         logits = dict(zip(batches, _split(together, len(batches)), strict=True))
         losses = model.method.loss(step, logits)
@@ -62,10 +58,33 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
     hits = [
         hit
         for name, batch in batches.items()
-        for hit in _hits(model, name, batch.domain, _is_right(logits[name], step.labels))
+        for hit in _hits(model, name, batch.domain, is_right(logits[name], step.labels))
     ]
-    hits += [Hits("gate", _is_right(gate, domains)) for gate in gate_logits]
+    hits += [Hits("gate", is_right(gate, domains)) for gate in gate_logits]
     return _logs(model, data, step, loss, hits, logits.get("clean", next(iter(logits.values()))))
+
+
+def training_step(model: Any, data: Any, number: Any, may_fuse: bool = True) -> Step:
+    step = make_step(model, data, number)
+    step.learner = dataclasses.replace(step.learner, may_fuse=may_fuse)
+    step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
+    return step
+
+
+def joined(step: Step, batches: dict[str, Examples]) -> tuple[Tensor, Tensor]:
+    """The images of all the batches, and the domain of each."""
+    images = ops.concatenate([ops.stop_gradient(batch.images) for batch in batches.values()])
+    return images, ops.concatenate([step.labels * 0 + batch.domain for batch in batches.values()])
+
+
+def training_pass(
+    model: Any, step: Step, images: Tensor, domains: Tensor
+) -> tuple[Tensor, Routing]:
+    """The training-mode logits, and the record of the gates. It moves the statistics."""
+    is_gated = model.method.normalization == "gbn"
+    with routing(domains, record_gates=is_gated) as gates, fast_training(model.classifier):
+        gates.remix = functools.partial(model.method.mixture, step)
+        return step.learner.forward(images, training=True), gates
 
 
 def _update(model: Any, step: Step, loss_and_extra: Callable[[], Any]) -> tuple[Tensor, Any]:
@@ -98,30 +117,30 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
     logits = {"clean": step.logits(step.images)}
     for norm in model.threat.norms if model.method.attacks_in_validation else ():
         logits[norm] = step.logits(step.run(PGD(norm, 0, steps=VALIDATION_STEPS, early_stop=True)))
-    clean = _is_right(logits["clean"], step.labels)
-    hits = {name: clean * _is_right(batch, step.labels) for name, batch in logits.items()}
+    clean = is_right(logits["clean"], step.labels)
+    hits = {name: clean * is_right(batch, step.labels) for name, batch in logits.items()}
     if model.method.attacks_in_validation:
         hits["union"] = ops.min(ops.stack(list(hits.values())), axis=0)
     scored = list(logits.values()) if model.method.is_adversarial else [logits["clean"]]
     losses = sum(map(step.loss, scored)) / len(scored)
     if versions := model.method.one_step_examples(step):
         answers = _split(step.logits(ops.concatenate(versions)), len(versions))
-        survivals = [clean, *(_is_right(batch, step.labels) for batch in answers)]
+        survivals = [clean, *(is_right(batch, step.labels) for batch in answers)]
         hits["one_step"] = ops.min(ops.stack(survivals), axis=0)
     loss = step.total_loss(losses, model.classifier.losses)
     return _logs(model, data, step, loss, [Hits(*each) for each in hits.items()], logits["clean"])
 
 
-def _hits(model: Any, name: str, domain: int | Tensor, is_right: Tensor) -> list[Hits]:
+def _hits(model: Any, name: str, domain: int | Tensor, right: Tensor) -> list[Hits]:
     if not ops.is_tensor(domain) or not domain.shape:  # type: ignore[union-attr]
-        return [Hits(name if name in model.accuracies else "adversarial", is_right)]
+        return [Hits(name if name in model.accuracies else "adversarial", right)]
     return [
-        Hits(kind, is_right, ops.cast(ops.equal(domain, number), "float32"))
+        Hits(kind, right, ops.cast(ops.equal(domain, number), "float32"))
         for number, kind in enumerate(("clean", *model.threat.norms))
     ]
 
 
-def _unpacked(data: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+def unpacked(data: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """Images, labels and weights, out of any list or dict that names the one input and output."""
     images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
     return (
@@ -132,7 +151,7 @@ def _unpacked(data: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def make_step(model: Any, data: Any, number: Any) -> Step:
-    images, labels, weights = _unpacked(data)
+    images, labels, weights = unpacked(data)
     images = unit_range(images)
     if not model.built:
         with backend.eagerly():
@@ -173,9 +192,9 @@ def _unguarded_statistics(model: Any) -> list[keras.Variable]:
     ]
 
 
-def _is_right(logits: Tensor, labels: Tensor) -> Tensor:
-    is_right = ops.equal(ops.cast(ops.argmax(logits, axis=-1), "int32"), labels)
-    return ops.cast(ops.logical_and(is_right, ops.isfinite(ops.sum(logits, axis=-1))), "float32")
+def is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    agrees = ops.equal(ops.cast(ops.argmax(logits, axis=-1), "int32"), labels)
+    return ops.cast(ops.logical_and(agrees, ops.isfinite(ops.sum(logits, axis=-1))), "float32")
 
 
 def _tracked_loss(model: Any, step: Step, loss: Tensor) -> Tensor:
@@ -190,7 +209,7 @@ def _logs(
     _tracked_loss(model, step, loss)
     for name, values, counted in hits:
         model.accuracies[name].update_state(values, counted)
-    _, labels, weights = _unpacked(data)
+    _, labels, weights = unpacked(data)
     outputs = ops.reshape(model.adapter.own_outputs(logits), (-1, *model.adapter.reading.shape))
     results = model.compute_metrics(step.images, labels, outputs, weights)
     used = {hit.name for hit in hits}

@@ -16,6 +16,7 @@ from keras import layers  # noqa: E402
 import gbn_keras as gbn  # noqa: E402
 from tests.commands.tools import report, write_project  # noqa: E402
 from tests.helpers import FixedBatch, batch, compiled, dense_net, flat_weights, gated_net, lengths  # noqa: E402
+from tests.test_lag import IMAGES, LABELS, shifted_net  # noqa: E402
 from training import evaluate, run  # noqa: E402
 from training.reporting import sharing  # noqa: E402
 
@@ -57,6 +58,14 @@ def statistics_stay_equal_and_finite():
         model.fit(*batch(9), batch_size=8, verbose=0)
         assert_mirrored(model)
         assert (flat_weights(model.classifier) != before).mean() > 0.8
+
+
+def lagging_statistics_are_renewed_on_both():
+    with STRATEGY.scope():
+        model = compiled(shifted_net(layers.BatchNormalization(synchronized=True)), "fast", LINF)
+        model.fit(IMAGES, LABELS, epochs=2, validation_data=(IMAGES, LABELS), verbose=0)
+    assert_mirrored(model)
+    assert model.history.history["val_clean_accuracy"][-1] > 0.9
 
 
 def an_overflow_on_the_second_replica_skips_the_step():
@@ -113,6 +122,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "fit":
         a_synchronized_step_equals_one_device()
         statistics_stay_equal_and_finite()
+        lagging_statistics_are_renewed_on_both()
         replicas_draw_different_noise()
         an_overflow_on_the_second_replica_skips_the_step()
     else:

@@ -112,11 +112,15 @@ def restore(model: Any, content: bytes) -> Position:
 
 
 def assign(model: Any, arrays: dict[str, np.ndarray], version: int = FORMAT) -> None:
-    # Older checkpoints have no tally of the gates, which then counts from here.
+    # Older checkpoints lack these, which then count from here.
+    newer = [
+        *(model.gate_tally.variables if model.gate_tally is not None else ()),
+        *(model.guard.newer_variables() if model.guard is not None else ()),
+    ]
     variables = {
         name: variable
         for name, variable in _variables(model, version).items()
-        if name in arrays or not name.startswith("gate_tally/")
+        if name in arrays or not any(variable is each for each in newer)
     }
     shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
     if shapes != {name: array.shape for name, array in arrays.items()}:

@@ -17,7 +17,10 @@ import numpy as np
 from gbn_core.commands import Failure
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
+from gbn_keras.fitting import statistics
 from gbn_keras.fitting.epochs import EpochKeeper
+from gbn_keras.fitting.lag import gap_warning, may_lag
+from gbn_keras.fitting.state import packed, unpack_into
 from training.data import Split, digest
 from training.data.batches import batches, reporting_bad_files
 from training.recipes import Recipe
@@ -52,13 +55,61 @@ class Loop:
         with _noting_signals() as self.signals, reporting_bad_files():
             while self.position.epoch < self.recipe.epochs:
                 self._epoch()
+        last_statistics = statistics.packed_statistics(self.model.classifier)
+        warnings = self.keeper.conclude()
+        is_last_epoch = last_statistics == statistics.packed_statistics(self.model.classifier)
+        logs = self.position.history[-1]
+        if may_lag(logs) and self._renew_statistics():
+            logs = logs | self._validation_logs()
+            self.cluster.say(f"Clean validation accuracy is now {logs['val_clean_accuracy']:.0%}.")
+            if is_last_epoch:
+                self.position.history[-1] = logs
+        self._keep_saved_weights()
         self._write_history()
-        warnings = self.keeper.conclude(self.position.history[-1])
+        if gap := gap_warning(logs, None):
+            warnings.insert(0, gap)
         if self.model.best is not None:
             self.cluster.say(f"Keeping epoch {int(self.model.best.epoch_count.numpy())}.")
         if self.model.gate_tally is not None and self.model.gate_accuracies:
             self.cluster.say(self.model.gate_tally.summary())
         return warnings
+
+    def _renew_statistics(self) -> bool:
+        """No checkpoint holds them, so a run that goes on trains as an unbroken one would."""
+        inference = None
+        if self.cluster.is_chief:
+            with reporting_bad_files():
+                unseen = self._batches(self.recipe.epochs).as_numpy_iterator()
+                inference = statistics.renew_if_lagging(self.model, unseen)
+        is_renewed = inference is not None and inference.is_renewed
+        if inference is not None and is_renewed:
+            self.cluster.say(inference.describe())
+        return self._follow_chief(statistics.moving_statistics(self.model.classifier), is_renewed)
+
+    def _keep_saved_weights(self) -> None:
+        """The report must be of the saved model, also where an older release saved it."""
+        path = self.folder / "model.keras"
+        if is_saved := self.cluster.is_chief and path.exists():
+            self.model.classifier.load_weights(path)
+        self._follow_chief(self.model.classifier.weights, is_saved)
+
+    def _follow_chief(self, variables: list[Any], has_changed: bool) -> bool:
+        """Gives every machine the chief's values if it has changed them, and says if it has."""
+        if content := self.cluster.from_chief(packed(variables) if has_changed else b""):
+            unpack_into(variables, content)
+        return bool(content)
+
+    def _batches(self, epoch: int, start: int = 0) -> Any:
+        recipe = self.recipe
+        return batches(
+            self.train,
+            recipe.batch_size,
+            seed=recipe.seed,
+            epoch=epoch,
+            start=start,
+            crop=recipe.crop,
+            flip=recipe.flip,
+        )
 
     def _restore(self) -> checkpoints.Position:
         is_chief = self.cluster.is_chief
@@ -89,15 +140,7 @@ class Loop:
         self.cluster.say(f"Epoch {position.epoch + 1}/{recipe.epochs}")
         progress = EpochProgress(self.steps, position.batch, self.cluster.is_chief)
         began = time.monotonic() - position.seconds
-        for images, labels in batches(
-            self.train,
-            recipe.batch_size,
-            seed=recipe.seed,
-            epoch=position.epoch,
-            start=position.batch,
-            crop=recipe.crop,
-            flip=recipe.flip,
-        ):
+        for images, labels in self._batches(position.epoch, position.batch):
             is_due = time.monotonic() - self.saved_at >= 60 * recipe.checkpoint_minutes
             logs, votes = self.compiled.learn(
                 images, labels, np.array([is_due, bool(self.signals)], "float32")
@@ -110,7 +153,7 @@ class Loop:
 
         logs = model.get_metrics_result()
         if (recipe.epochs - position.epoch - 1) % (recipe.validate_every or 1) == 0:
-            logs |= {f"val_{name}": value for name, value in self._validation_logs().items()}
+            logs |= self._validation_logs()
         logs = {name: float(value) for name, value in logs.items()}
         self._require_finite("A weight", model.classifier.get_weights())
         self.keeper.on_epoch_end(position.epoch, logs)
@@ -125,12 +168,14 @@ class Loop:
         self._write_history()
         self._save_or_stop(False, any(self.cluster.gather(bytes(len(self.signals)))))
 
-    def _validation_logs(self) -> dict[str, Any]:
+    def _validation_logs(self) -> dict[str, float]:
         self.keeper.on_test_begin()
         self.model.reset_metrics()
         for batch in batches(self.validation, self.recipe.batch_size, seed=0, epoch=0):
             self.compiled.validate(*batch, np.zeros(2, "float32"))
-        return self.model.get_metrics_result()
+        return {
+            f"val_{name}": float(value) for name, value in self.model.get_metrics_result().items()
+        }
 
     def _save_or_stop(self, wants_checkpoint: float, wants_stop: float) -> None:
         if wants_checkpoint or wants_stop:
