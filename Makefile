@@ -6,7 +6,7 @@ EXECUTE := TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m nbconvert --to notebook --exe
 	--ExecutePreprocessor.record_timing=False \
 	--ExecutePreprocessor.extra_arguments=--IPKernelApp.capture_fd_output=False
 
-.PHONY: run gpu test test-slow test-jax test-lowest lint notebooks notebooks-check bench strength soak
+.PHONY: run gpu test test-slow test-jax test-lowest test-wheel lint notebooks notebooks-check bench strength soak
 
 run: $(STAMP)
 	$(BIN)/python -m training.run $(ARGS)
@@ -21,12 +21,16 @@ test-slow: $(STAMP)-test $(STAMP)-torch
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 test-jax: .venv-jax/installed
-	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest tests/on_jax --basetemp=.venv-jax/results
+	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest tests/on_jax tests/test_lag.py --basetemp=.venv-jax/results
 	$(MAKE) test ARGS="-n 0 tests/test_from_jax.py"
 
 # The tests, on the lowest version that pyproject.toml allows of each dependency.
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# A fresh install of the wheel, on the newest Python that is supported. ARGS=3.12 names another.
+test-wheel:
+	.ci/wheel $(ARGS)
 
 lint: $(STAMP)-lint
 	$(BIN)/ruff check .
