@@ -101,7 +101,7 @@ def test_what_it_cannot_do_is_refused(classifier, tmp_path):
 @pytest.mark.slow
 def test_the_method_alone_picks_the_model_and_validates_without_attacks(tmp_path):
     images, labels = batch(24, SHAPE, 2)
-    arrays = {"x_train": images, "y_train": labels, "x_test": images[:2], "y_test": labels[:2]}
+    arrays = {"x_train": images, "y_train": labels, "x_test": 1 - images[:2], "y_test": labels[:2]}
     np.savez(tmp_path / "data.npz", **arrays)
     flags = ["--data", str(tmp_path / "data.npz"), "--epochs", "1", "--suite", "none"]
     assert run.main(["--method", "abs", *flags, "--out", str(tmp_path / "run")]) == 0

@@ -27,7 +27,7 @@ FLAGS = ["--mean", *map(str, MEAN), "--std", *map(str, STD)]
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     labels = LOGITS.argmax(1)
-    np.savez("data.npz", x_train=PIXELS, y_train=labels, x_test=PIXELS, y_test=labels)
+    np.savez("data.npz", x_train=PIXELS ^ 1, y_train=labels, x_test=PIXELS, y_test=labels)
     Image.fromarray(PIXELS[0]).save("first.png")
     write(tmp_path / "model.onnx", linear_steps(step("Softmax")))
     linear(last=lambda z: [-z, ops.softmax(z)]).save("two.keras")

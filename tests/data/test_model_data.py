@@ -2,10 +2,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper, numpy_helper
 
 from gbn_core.metadata import Metadata
 from tests.data.helpers import bytes_of, save_folder, save_image, save_npz
+from training import predict
 from training.model_data import data_for
 
 
@@ -47,3 +50,37 @@ def test_dark_files_are_evaluated_at_the_depth_that_the_model_stores(tmp_path):
     stored = Metadata.from_properties(Metadata(bit_depth=12).to_properties(), Path("m"))
     data = data_for(str(tmp_path), None, model_with(bit_depth=stored.bit_depth), need_train=False)
     assert bytes_of(data.test).max() == 51
+
+
+@pytest.mark.parametrize(
+    ("facts", "flags", "white", "share"),
+    [
+        ({"resize_rule": "pad", "bit_depth": 12}, [], 4095, 0.5),
+        ({}, ["--resize", "pad"], 1023, 0.5),
+        ({}, [], 1023, 1),
+    ],
+)
+def test_prediction_reads_a_lone_file_as_training_did(tmp_path, capsys, facts, flags, white, share):
+    """The model's first logit is the mean brightness less a half, and its second is zero."""
+    graph = helper.make_graph(
+        [
+            helper.make_node("Flatten", ["x"], ["flat"]),
+            helper.make_node("Gemm", ["flat", "w", "b"], ["y"]),
+        ],
+        "mean",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["n", 8, 8, 1])],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["n", 2])],
+        [
+            numpy_helper.from_array(np.float32([[1 / 64, 0]] * 64), "w"),
+            numpy_helper.from_array(np.float32([-0.5, 0]), "b"),
+        ],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    helper.set_model_props(model, Metadata(image_shape=(8, 8, 1), **facts).to_properties())
+    onnx.save(model, tmp_path / "m.onnx")
+    path = save_image(tmp_path / "a.png", np.full((4, 8), 819, np.uint16))
+    assert predict.main([str(tmp_path / "m.onnx"), str(path), *flags]) == 0
+    said = capsys.readouterr()
+    expected = 1 / (1 + np.exp(-abs(share * 819 / white - 0.5)))
+    assert float(said.out.split()[-1]) == pytest.approx(expected, abs=0.002)
+    assert ("10-bit" in said.err) == (not facts)

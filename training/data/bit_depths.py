@@ -107,5 +107,5 @@ def _colour_layout(image: ImageFile) -> str | None:
     if image.format not in ("PNG", "TIFF") or not image.tile:
         return None
     arguments = image.tile[0].args
-    layout = arguments[0] if isinstance(arguments, tuple) else arguments
+    layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)
     return layout if layout.startswith(("RGB;16", "RGBA;16")) else None

@@ -182,7 +182,7 @@ def _originals(files: _Files, sound: np.ndarray, identities: np.ndarray) -> np.n
     other than the split's, which would put a picture in the test the more often it is stored.
     """
     names = files.names[sound]
-    lengths = [len(composed(posixpath.basename(name))) for name in names]
+    lengths = np.array([len(composed(posixpath.basename(name))) for name in names])
     ties = name_hashes(map(float.hex, files.hashes[sound]))
     preferred = sound[np.lexsort((ties, lengths))]
     return np.sort(preferred[np.unique(identities[preferred], return_index=True)[1]])
