@@ -46,6 +46,7 @@ def labelled(data, *splits):
     [
         table("file,label"),
         table(""),
+        table("0,1"),
         table("", "{label},{n}.png"),
         table("id,breed", "{n},{label}"),
         "\ufeff" + table("Datei;Klasse", "{n}.png;{label}").replace("\n", "\r\n"),
@@ -119,6 +120,33 @@ def test_a_column_may_give_the_split(tmp_path, title, train, test):
     data = load_data(save(tmp_path, images(), {"a.csv": "\n".join([f"file,kind,{title}", *rows])}))
     assert labelled(data, data.test) == {"4.png": "cat", "5.png": "dog"}
     assert len(data.train) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("test.csv", table("id,label", "{n},cat")),
+        ("test.csv", table("id,owner", "{n},{label}")),
+        ("classes.csv", "class_id,label\n0,dog\n1,cat"),
+        ("names.csv", "id,name\n0,dog\n1,cat"),
+    ],
+)
+def test_placeholders_and_other_facts_are_no_labels(tmp_path, name, text):
+    tables = {"train.csv": table("id,label", "{n},{label}"), name: text}
+    data = load_data(save(tmp_path, images("train/") + images("test/"), tables))
+    assert labelled(data) == expected("train/")
+
+
+def test_one_hot_classes_may_be_numbers(tmp_path):
+    text = table("filename, 0, 1, Unlabeled", "{n}.png, {cat}, {dog}, 0") + "6.png, 0, 0, 1"
+    data = load_data(save(tmp_path, images(count=7), {"_classes.csv": text}))
+    assert (labelled(data), list(data.left_out)) == (expected(labels="011001"), ["6.png"])
+
+
+def test_a_folder_of_figures_does_not_hide_the_csv(tmp_path):
+    names = [*images("pets/"), "figures/plot.png"]
+    data = load_data(save(tmp_path, names, {"labels.csv": table("file,label")}))
+    assert (labelled(data), list(data.left_out)) == (expected("pets/"), ["figures/plot.png"])
 
 
 def test_paths_may_give_the_split(tmp_path):

@@ -82,6 +82,7 @@ def test_splits_are_found_under_any_usual_name(tmp_path, train, test, unused):
         ("{}/train", "{}/test"),
         ("train_{}", "test_{}"),
         ("{}", "test/{}"),
+        ("{0}/{0}_train", "{0}/{0}_test"),
         ("x/{}/Train", "x/{}/val"),
     ],
 )
@@ -124,6 +125,18 @@ def test_classes_named_like_splits_stay_classes(tmp_path, folders):
 def test_a_class_named_train_may_lie_in_a_split(tmp_path):
     data = loaded(tmp_path, fill("train/bus", "train/train", "test/bus", "test/train"))
     assert (data.class_names, len(data.train), len(data.test)) == (("bus", "train"), 6, 6)
+
+
+def test_a_class_named_train_may_hold_splits(tmp_path):
+    data = loaded(tmp_path, fill("bus/train", "train/train", "bus/test", "train/test"))
+    assert set(labelled(data, data.train)) == set(fill("bus/train", "train/train"))
+    assert labelled(data, data.test)["train/test/0.png"] == "train"
+
+
+@pytest.mark.parametrize(("under", "unused"), [("", "unlabeled"), ("data/", "test")])
+def test_unlabelled_images_beside_the_classes_are_no_class(tmp_path, under, unused):
+    data = loaded(tmp_path, fill(f"{under}cats", f"{under}dogs", unused))
+    assert (data.class_names, set(data.left_out)) == (PETS, set(fill(unused)))
 
 
 def test_a_wrapper_named_like_a_class_is_no_class(tmp_path):

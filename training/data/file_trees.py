@@ -80,7 +80,7 @@ class _Folder:
             raise InputError(
                 f"Cannot list {error.filename}: {error.strerror}. Make it readable or remove it."
             ) from error
-        self._stored = {name if raw_names else _valid_name(name): name for name in stored}
+        self._stored = {name if raw_names else valid_name(name): name for name in stored}
         self.names = list(self._stored)
 
     def file(self, name: str) -> Path:
@@ -95,7 +95,7 @@ class _Folder:
             ) from error
 
     def describe(self, name: str) -> str:
-        return _valid_name(str(self._root / name))
+        return valid_name(str(self._root / name))
 
 
 class _Archive:
@@ -130,7 +130,7 @@ class _Archive:
         return f"{name} in {self._path}"
 
 
-def _valid_name(name: str) -> str:
+def valid_name(name: str) -> str:
     r"""Spells a byte that is not UTF-8 as `\xe9`, which any file format can store."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 

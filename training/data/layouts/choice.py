@@ -16,6 +16,7 @@ from training.data.layouts.table import TABLE_SUFFIXES, Table, read_table
 from training.data.layouts.tables import read_tables
 from training.data.request import Request
 
+_BULK = 0.8
 _ANSWER_WORDS = {"submission", "submissions", "samplesubmission", "predictions", "preds"}
 
 
@@ -82,6 +83,11 @@ def _reconciled(source: str, folders: Reading, tables: Reading) -> Reading:
     pairs = {
         (folded(by_folder[name]), folded(by_table[name])) for name in by_folder.keys() & by_table
     }
+    # One folder of all the labelled images, beside others that are no part of the data set.
+    around_tables = {folder for name in tables.label_files for folder in folded(name).split("/")}
+    is_the_bulk = len(dict(pairs)) == 1 < len(pairs) and len(by_table) > _BULK * len(by_folder)
+    if is_the_bulk and around_tables.isdisjoint(dict(pairs)):
+        return tables
     as_folder = {label: folder for folder, label in pairs}
     folder_names = set(map(folded, by_folder.values()))
     is_renamed = any(label in folder_names and label != folder for folder, label in pairs)

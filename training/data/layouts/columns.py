@@ -123,10 +123,10 @@ def _the_label_column(table: Table, candidates: list[Column]) -> Column:
 
 def _check_classes(table: Table, column: Column) -> None:
     for line, cell in zip(table.lines, column.cells, strict=True):
-        if "\n" in cell or "\r" in cell:
+        if re.search(r"[\x00-\x08\n-\x1f]", cell):
             raise InputError(
-                f"The label that ends on line {line} of {table.name} spans several lines. "
-                "Close its quotes."
+                f"The label that ends on line {line} of {table.name} spans several lines or "
+                "has a control character. Close its quotes, or type it again."
             )
     values = set(column.cells) - {""}
     is_measure = any(re.fullmatch(r"-?\d*[.,]\d{3,}", cell) for cell in values)

@@ -64,29 +64,30 @@ def holds_only_splits(folder: Folder) -> bool:
 
 def remove_copies(tree: FileTree, root: Folder) -> dict[str, str]:
     """Removes each folder that repeats the tree around or beside it. Returns why, by image."""
-    reasons = {}
+    reasons: dict[str, str] = {}
     for folder in root.walk():
-        for suspect in folder.subfolders[::-1]:
-            if original := _original(tree, suspect, folder):
+        for suspect, original in list(_suspects(folder)):
+            if suspect in folder.subfolders and _repeats(tree, unwrapped(suspect), original):
                 folder.subfolders.remove(suspect)
                 reason = f"in a second copy of {original.path or 'the data set'}"
                 reasons |= dict.fromkeys(suspect.images(), reason)
     return reasons
 
 
-def _original(tree: FileTree, suspect: Folder, parent: Folder) -> Folder | None:
-    copy = unwrapped(suspect)
-    if len(copy.subfolders) < 2:
-        return None
-    siblings = [folder for folder in parent.subfolders if folder is not suspect]
-    originals = [Folder(parent.name, parent.path, parent.own_images, siblings)]
-    # Siblings of other names may be classes or splits, whatever they hold.
-    originals += [
-        inner
-        for inner in map(unwrapped, siblings)
-        if folded(inner.name) == folded(copy.name) and len(inner.path) <= len(copy.path)
-    ]
-    return next((original for original in originals if _repeats(tree, copy, original)), None)
+def _suspects(parent: Folder) -> Iterator[tuple[Folder, Folder]]:
+    """Yields subfolders, each with a folder that it may be a copy of."""
+    around = parent.subfolder_names()
+    namesakes: dict[str, Folder] = {}
+    for suspect in sorted(parent.subfolders, key=lambda folder: len(unwrapped(folder).path)):
+        inner = unwrapped(suspect)
+        if len(inner.subfolders) < 2:
+            continue
+        if inner.subfolder_names() <= around:
+            siblings = [folder for folder in parent.subfolders if folder is not suspect]
+            yield suspect, Folder(parent.name, parent.path, parent.own_images, siblings)
+        # Siblings of other names may be classes or splits, whatever they hold.
+        if (first := namesakes.setdefault(folded(inner.name), inner)) is not inner:
+            yield suspect, first
 
 
 def _repeats(tree: FileTree, copy: Folder, original: Folder) -> bool:

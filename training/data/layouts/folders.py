@@ -20,7 +20,9 @@ from training.data.layouts.names import (
     SplitName,
     is_batch,
     is_container,
+    is_plain_split,
     means_no_class,
+    means_unlabelled,
     split_name,
 )
 from training.data.layouts.reading import NO_LABEL, AmbiguousLayoutError, Part, Reading
@@ -75,11 +77,12 @@ class _Reader:
                 f"{self._source} has images, but none in a class folder. {_USUAL_LAYOUT}"
             )
         splits = self._splits(root)
+        if _apart_from(root, splits) and (reading := self._splits_below_classes(root)):
+            return reading
         if any(split.is_labelled for split in splits):
             return self._splits_above_classes(root, splits)
         return (
             self._splits_in_class_names(root, splits)
-            or self._splits_below_classes(root)
             or self._data_set_further_down(root)
             or self._classes_alone(root, splits)
         )
@@ -149,9 +152,10 @@ class _Reader:
     def _splits_below_classes(self, root: Folder) -> Reading | None:
         """Reads CLASS/train/ and CLASS/test/."""
         below = {
-            folder: self._splits(inside)
+            folder: splits
             for folder in root.subfolders
-            if holds_only_splits(inside := unwrapped(folder))
+            if (splits := self._splits(inside := unwrapped(folder)))
+            and not _apart_from(inside, splits)
         }
         pairs = [(folder.name, split) for folder, splits in below.items() for split in splits]
         if len({split.name.role for _, split in pairs}) < 2:
@@ -159,6 +163,8 @@ class _Reader:
         if any(_has_own_classes(split.inside) for _, split in pairs):
             return None
         if whole := [folder for folder in root.subfolders if folder not in below]:
+            if all(is_plain_split(folder.name) for folder in below):
+                return None
             raise AmbiguousLayoutError(
                 self._source,
                 f"the classes are {_names(below)}, each with its own splits",
@@ -169,7 +175,7 @@ class _Reader:
 
     def _data_set_further_down(self, root: Folder) -> Reading | None:
         """Finds data/train/ and data/test/ beside a project's other folders."""
-        found = []
+        found: list[Folder] = []
         for folder in list(root.walk())[1:]:
             splits = self._splits(folder)
             is_inside = any(folder.path.startswith(outer.path) for outer in found)
@@ -191,10 +197,15 @@ class _Reader:
                 f"In {self._source}, the images of {_names(root.subfolders)} have no class "
                 f"folders. {_USUAL_LAYOUT}"
             )
+        if len(others) == 1 and splits and all(map(_is_no_class, splits)):
+            inside = unwrapped(others[0])
+            if _has_own_classes(inside):
+                return _classes(inside)
         if root.subfolder_names() <= self._model_classes:
             return _classes(root)
         classes = f"the classes are {_names(root.subfolders)}"
         doubtful = [split.folder for split in splits if _is_no_class(split)]
+        doubtful = [folder for folder in doubtful if not means_unlabelled(folder.name)]
         if doubtful and len(root.subfolders) > 2:
             raise AmbiguousLayoutError(
                 self._source,

@@ -67,6 +67,10 @@ def is_batch(name: str) -> bool:
     return re.fullmatch(pattern, " ".join(words(name))) is not None
 
 
+def means_unlabelled(name: str) -> bool:
+    return name.lower() in ("unlabeled", "unlabelled")
+
+
 def means_no_class(name: str) -> bool:
     return (
         name.lower() in ("unknown", "unsorted", "unclassified", "-1")

@@ -7,7 +7,7 @@ from gbn_core.errors import InputError
 from training.data.classes import folded, listed, spellings
 from training.data.file_trees import FileTree
 from training.data.files import Listing, data_from_files, image_names
-from training.data.layouts.names import Role, means_no_class
+from training.data.layouts.names import Role, means_no_class, means_unlabelled
 from training.data.ordering import composed
 from training.data.request import Request
 from training.data.split import Data
@@ -47,9 +47,19 @@ class Reading:
 
 
 def data_from_reading(request: Request, tree: FileTree, reading: Reading) -> Data:
+    for part in reading.parts:
+        classes = part.listing.classes
+        for name in [name for name, label in classes.items() if means_unlabelled(label)]:
+            del classes[name]
+            reading.reasons[name] = NO_LABEL
     train = next((part for part in reading.parts if part.role == "train"), None)
     test = _test_part(request, reading, train)
     listings = [part.listing if part else Listing("") for part in (train, test)]
+    if not any(listing.classes for listing in listings):
+        raise InputError(
+            f"{request.source} has no labelled images for training or testing. Put them in class "
+            "folders under train/ or test/, or list them in a CSV with their labels."
+        )
     spelling = spellings(*(listing.classes.values() for listing in listings))
     for listing in listings:
         listing.classes = {name: spelling[label] for name, label in listing.classes.items()}

@@ -15,6 +15,8 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 _ROWS_SAMPLED = 500
 _FILE_WORDS = {"file", "filename", "fname", "path", "filepath", "image", "img", "id"}
+_OTHER_NUMBERS = {"class", "label", "category", "epoch", "step"}
+_PANDAS_HEADER = ["0", "1"]
 
 _Row = tuple[int, list[str]]
 
@@ -62,7 +64,10 @@ def read_table(name: str, content: bytes, is_image: Callable[[str], bool]) -> Ta
     if position is None:
         return None
 
-    header, rows = _header_and_body(rows, position, names_image)
+    has_suffixes = 2 * sum(has_image_suffix(cells[position]) for _, cells in rows) > len(rows)
+    header, rows = _header_and_body(
+        rows, position, has_image_suffix if has_suffixes else names_image
+    )
     if any(header):
         _check_width(name, header, rows)
     columns = [
@@ -91,7 +96,8 @@ def _file_position(rows: list[list[str]], names_image: Callable[[str], bool]) ->
     for position, cells in enumerate(zip(*rows, strict=True)):
         found = set(filter(names_image, cells))
         has_suffix = any(map(has_image_suffix, found))
-        if has_suffix or 2 * len(found) >= len(set(cells)):
+        counts_others = not _OTHER_NUMBERS.isdisjoint(words(cells[0]))
+        if has_suffix or (2 * len(found) >= len(set(cells)) and not counts_others):
             is_titled = not _FILE_WORDS.isdisjoint(words(cells[0]))
             is_whole = 2 * len(found) >= len(cells) - 1
             scores[position] = is_whole, has_suffix, is_titled, len(found)
@@ -108,10 +114,12 @@ def _header_and_body(
     above = [
         index
         for index, (_, cells) in enumerate(rows[:first])
-        if not seen.issuperset(filter(None, cells[:position] + cells[position + 1 :]))
+        if _is_titled(rows[index])
+        or not seen.issuperset(filter(None, cells[:position] + cells[position + 1 :]))
     ]
     if not above:
-        body = [row for index, row in enumerate(rows) if index >= first or all(row[1])]
+        body = [row for row in rows[:first] if all(row[1]) and row[1] != _PANDAS_HEADER]
+        body += rows[first:]
         return [""] * len(rows[0][1]), body
     start = max(above, key=lambda index: (sum(map(bool, rows[index][1])), _is_titled(rows[index])))
     header = rows[start][1]

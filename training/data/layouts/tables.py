@@ -12,13 +12,14 @@ from gbn_core.errors import InputError
 from training.data.classes import folded, listed, spellings
 from training.data.file_trees import FileTree
 from training.data.files import Listing
-from training.data.layouts.columns import Labels, row_labels, row_roles
+from training.data.layouts.columns import Labels, has_label_column, row_labels, row_roles
 from training.data.layouts.image_index import ImageIndex, as_path
 from training.data.layouts.names import Role, is_plain_split, role_of
 from training.data.layouts.reading import NO_LABEL, Part, Reading
 from training.data.layouts.table import Table
 
 _MOST_SKIPPED = 0.01
+_FEWEST_PLACEHOLDERS = 5
 
 
 class _Row(NamedTuple):
@@ -35,8 +36,11 @@ def read_tables(
     """Returns None if no table gives any image a label."""
     reading = Reading("Labels from a CSV", [], otherwise=f"{NO_LABEL}: in no row of a CSV")
     rows = []
+    any_titled = any(map(has_label_column, tables))
     for table in tables:
-        labelled = [row for row in _rows(table, index) if row.labels]
+        # Beside a table with a label column, one with other titles holds other facts.
+        is_aside = any_titled and table.files.title and not has_label_column(table)
+        labelled = [] if is_aside else [row for row in _rows(table, index) if row.labels]
         if labelled:
             reading.label_files.append(table.name)
             rows += _narrowed(tree, labelled)
@@ -75,7 +79,19 @@ def read_tables(
         "Give each image one class. If that is a name of several words, join them with `_`.",
     )
     reading.parts = _parts({image: by_image[image] for image in by_image if image not in several})
+    _drop_placeholders(reading)
     return reading
+
+
+def _drop_placeholders(reading: Reading) -> None:
+    """Competitions fill the label column of their test images with one value."""
+    if not any(part.role == "train" for part in reading.parts):
+        return
+    for part in [part for part in reading.parts if part.role == "test"]:
+        classes = part.listing.classes
+        if len(classes) >= _FEWEST_PLACEHOLDERS and len(labels := set(classes.values())) == 1:
+            reading.parts.remove(part)
+            reading.leave_out(classes, f"{NO_LABEL}: every test row has the label {min(labels)!r}")
 
 
 def _rows(table: Table, index: ImageIndex) -> list[_Row]:

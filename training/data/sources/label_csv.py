@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gbn_core.errors import InputError
-from training.data.file_trees import naming_damage, open_folder
+from training.data.file_trees import naming_damage, open_folder, valid_name
 from training.data.layouts.choice import read_labels
 from training.data.layouts.image_index import as_path
 from training.data.layouts.reading import data_from_reading
@@ -19,7 +19,7 @@ def accepts(request: Request) -> bool:
 def load(request: Request) -> Data:
     path = request.path
     tree = open_folder(path.parent, [path.name, *_images_elsewhere(path)])
-    reading = read_labels(request.source, tree, [path.name])
+    reading = read_labels(request.source, tree, [valid_name(path.name)])
     if reading is None:
         raise InputError(
             f"{request.source} does not pair image files with labels. Give it a column of file "
