@@ -16,12 +16,12 @@ import keras
 import numpy as np
 
 from benchmarks import plain_twin, stored_images
-from gbn_core.metadata import Metadata
 from gbn_keras.export.keras_file import save_keras
 from training.data import Data, hold_out, stratified_sample
 from training.model_data import data_for
 from training.recipes import Recipe, read_recipe
 from training.runs import assembly
+from training.runs.pipeline import metadata_for
 
 KEYS = {"seed", "epochs", "batch_size", "crop", "flip", "precision", "validate_every"}
 
@@ -60,8 +60,7 @@ def finish(recipe: Recipe, data: Data, folder: Path) -> Path:
     classifier = classifier_of(recipe, data)
     with np.load(folder / "trained.npz") as trained:
         classifier.set_weights(list(trained.values()))
-    metadata = Metadata(data.class_names, recipe.radii, data.resize_rule, data.image_shape)
-    return save_keras(classifier, folder / "model.keras", metadata)
+    return save_keras(classifier, folder / "model.keras", metadata_for(recipe, data))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -39,7 +39,9 @@ def scaling_rows(cifar10: str | None) -> list[dict[str, Any]]:
             arrays[f"y_{part}"] = np.tile(split.labels, copies)
         np.savez(folder / "digits.npz", **arrays)
         flags: tuple[object, ...]
-        (folder / "short.toml").write_text('steps = 1\nepochs = 1\nsuite = "none"\n')
+        (folder / "short.toml").write_text(
+            'choose = false\nsteps = 1\nepochs = 1\nsuite = "none"\n'
+        )
         train = ("training.run", folder / "short.toml")
         for count in (9_500, 95_000):
             flags = (

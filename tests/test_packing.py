@@ -11,6 +11,7 @@ from export.loading import load_model
 from gbn_keras.layers.inspection import gated_layers
 
 RECIPE = """
+choose = false
 model = "bandnet"
 method = "gbn-hardened"
 linf = 0.1

@@ -1,67 +1,73 @@
-"""The recipe of a run that names its data and no recipe."""
+"""Completes a recipe: shows its data and model to the library's chooser, and takes the answers."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from export.arguments import import_modules
 from export.loading import LoadedModel
+from gbn_core.pixels import RESIZE_RULES, WHOLE_IMAGE
 from training.cluster import Cluster
-from training.data import Data, load_data
+from training.data import Data, describe_data, load_data, require_test, stratified_sample
 from training.data.split import ImageShape
 from training.model_data import data_for
-from training.recipes import Recipe, overridden, read_recipe
-from training.recipes.schema import BACKBONES, is_drawn
+from training.recipes import Recipe, left_to_the_clock
+from training.recipes.schema import is_drawn
+from training.recipes.validation import validated
 
-# Grey images with shorter sides than this are taken for digits or glyphs.
-SMALLEST_GREY_PHOTO = 64
-MINUTES = 20.0
-# What a CPU and a GPU can afford. The GPU's values have not been tuned.
-SIDE = {False: 64, True: 128}
-STAGES = {False: 3, True: 4}
-FEW_IMAGES = 1000
-# Validating an image costs as much as training on it 15 times, which a short run cannot spare.
-VALIDATED_PER_MINUTE, FEWEST_VALIDATED, MOST_VALIDATED = 8, 32, 128
-# If time allows: enough epochs for this many steps, within these bounds.
-STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 1000, 20, 100
-ONE_GRADIENT = ("fast", "gbn-fast")
+if TYPE_CHECKING:
+    from gbn_keras.choosing.run import Sighting
 
-# Tuned on held-out training images, with benchmarks/photo_trial.py.
-PHOTOS: dict[str, Any] = {
-    "method": "gbn-fast",
-    "learning_rate": 0.008,
-    "weight_decay": 0.05,
-    "schedule": "one-cycle",
-    "flip": True,
-    "examples": 300,
-}
-# Adam's rate and decay would not suit it. These are the usual ones, and have not been tuned.
-WITH_SGD = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.0005}
+# Of the sample that the chooser sees: images of each class, and values in all.
+SEEN_OF_A_CLASS, MOST_SEEN_VALUES = 400, 2**25
 
 
-def chosen_recipe(
-    flags: dict[str, Any], cluster: Cluster, imports: list[str]
-) -> tuple[Recipe, Data | None]:
-    """Also the data as the recipe wants it, unless a starting model has a say in that."""
+def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Recipe, Data | None]:
+    """The recipe with nothing left open, and its data if that had to be read."""
     if cluster.size > 1:
         cluster.strategy  # noqa: B018  (machines must meet before TensorFlow does any work)
-    named = overridden(read_recipe("default"), flags | {"weights": None, "stages": None})
-    start = None if is_drawn(named.model) else _starting_model(named, imports)
-    size = (named.image_size[0], named.image_size[1]) if named.image_size else None
-    stored: list[ImageShape] = []
+    start = None if is_drawn(recipe.model) else _starting_model(recipe, imports)
+    data = data_of(recipe, start, cluster)
+    from gbn_keras.choosing.radii import are_two_valued
+    from gbn_keras.choosing.run import method_settings, settings_for
 
-    def choose_size(shape: ImageShape) -> tuple[int, int]:
-        stored.append(shape)
-        return _size(shape, cluster)
+    seen = _sighting(data, start, cluster)
+    given = {key: value for key, value in recipe.stated().items() if key not in recipe.auto_keys}
+    keys = settings_for(seen, given) if recipe.choose else method_settings(seen, given) | given
+    if recipe.choose and not recipe.radii and are_two_valued(seen.images):
+        cluster.say("The images are nearly black and white, like digits, and get MNIST's radii.")
+    keys |= {"choose": False, "resize": data.resize_rule, "image_size": list(data.image_shape[:2])}
+    whole = validated(keys, "")
+    whole = whole.model_copy(update=_gates(whole, given, recipe, data, start))
+    if not recipe.choose:
+        return whole, data
+    fitted = {*(recipe.to_fit or ()), *({"validate_every"} - keys.keys())}
+    whole = whole.model_copy(update={"to_fit": sorted(fitted)})
+    return whole if recipe.minutes else left_to_the_clock(whole, given), data
 
-    if start is None:
-        data = load_data(named.data, size, choose_size=choose_size)
+
+def data_of(recipe: Recipe, start: LoadedModel | None, cluster: Cluster) -> Data:
+    """Reads a run's data, and says what it found."""
+
+    def choose_size(stored: ImageShape) -> tuple[int, int]:
+        from gbn_keras.choosing.run import image_size_for
+
+        return image_size_for(stored, bool(cluster.gpu_details()))
+
+    resize = recipe.resize
+    if recipe.choose and not resize:
+        own = start and start.metadata.resize_rule
+        resize = own if own in RESIZE_RULES else WHOLE_IMAGE
+    options: dict[str, Any] = {"resize": resize, "rules": recipe.data_rules}
+    if start is None and recipe.choose and not recipe.image_size:
+        data = load_data(recipe.data, choose_size=choose_size, **options)
     else:
-        data = data_for(named.data, size, start)
-    if named.method == "abs" or _is_small_and_grey(stored[0] if stored else data.image_shape):
-        recipe = overridden(read_recipe("default"), flags).model_copy(update={"to_fit": []})
-    else:
-        recipe = overridden(Recipe(**_for_photos(data, flags, start, cluster)), flags)
-    return recipe, data if start is None else None
+        # A run of the first releases took the starting model's classes, even those that it lacked.
+        options["own_classes"] = recipe.data_rules > 1
+        data = data_for(recipe.data, recipe.image_size, start, **options)
+    cluster.say(f"Data: {recipe.data}\n{describe_data(data)}")
+    require_test(data)
+    return data
 
 
 def _starting_model(recipe: Recipe, imports: list[str]) -> LoadedModel:
@@ -71,60 +77,41 @@ def _starting_model(recipe: Recipe, imports: list[str]) -> LoadedModel:
     return model_to_fine_tune(recipe)
 
 
-def _is_small_and_grey(shape: ImageShape) -> bool:
-    return shape[2] == 1 and max(shape[:2]) < SMALLEST_GREY_PHOTO
+def _sighting(data: Data, start: LoadedModel | None, cluster: Cluster) -> "Sighting":
+    from gbn_keras.choosing.balance import rarest_first
+    from gbn_keras.choosing.run import Sighting
+    from gbn_keras.layers.anatomy import anatomy_of
+    from gbn_keras.layers.conversion import can_convert
+
+    shuffled = stratified_sample(data.train, len(data.train), seed=0)
+    most = max(MOST_SEEN_VALUES // math.prod(data.image_shape), 1)
+    count = min(SEEN_OF_A_CLASS * len(data.class_names), most)
+    sample = shuffled.take(rarest_first(shuffled.labels)[:count])
+    anatomy = start and anatomy_of(start.function)
+    if start and anatomy and not anatomy.branches:
+        anatomy = dataclasses.replace(anatomy, may_gain_gates=can_convert(start.function))
+    images, has_gpu = sample.images(slice(None)), bool(cluster.gpu_details())
+    return Sighting(images, sample.labels, data.train.labels, anatomy, has_gpu)
 
 
-def _size(stored: ImageShape, cluster: Cluster) -> tuple[int, int]:
-    """A square, which suits upright and wide photos alike. Nothing is enlarged."""
-    if max(stored[:2]) <= SIDE[False]:
-        return stored[:2]
-    side = SIDE[bool(cluster.gpu_details())]
-    if min(stored[:2]) < side // 2:  # A strip, of which a square would keep little.
-        scale = min(1, side / math.sqrt(stored[0] * stored[1]))
-        return max(1, round(stored[0] * scale)), max(1, round(stored[1] * scale))
-    return (min(side, *stored[:2]),) * 2
-
-
-def _has_nested_models(start: LoadedModel) -> bool:
-    """A noise gate cannot pass from the images to the layers inside one."""
-    if start.convention.stated:  # It would see the standardised images, not those in [0, 1].
-        return True
-    return any(hasattr(layer, "layers") for layer in start.function.layers)
-
-
-def _for_photos(
-    data: Data, flags: dict[str, Any], start: LoadedModel | None, cluster: Cluster
+def _gates(
+    whole: Recipe, given: dict[str, Any], recipe: Recipe, data: Data, start: LoadedModel | None
 ) -> dict[str, Any]:
+    """The gates that the run will add, by name, so that it keeps them in a later release."""
     from gbn_keras import ThreatModel
+    from gbn_keras.choosing.method import gated_layers_for, gates_for
+    from gbn_keras.layers.conversion import suited_gates
     from gbn_keras.layers.inspection import gated_layers
+    from training.runs.assembly import make_method
 
-    height, width, channels = data.image_shape
-    keys = PHOTOS | ThreatModel.for_images(data.image_shape).radii
-    keys |= WITH_SGD if flags.get("optimizer") == "sgd" else {}
-    batch_size = flags.get("batch_size") or (32 if len(data.train) < FEW_IMAGES else 64)
-    epochs = STEPS // math.ceil(len(data.train) / batch_size)
-    validated = int(VALIDATED_PER_MINUTE * (flags.get("minutes") or MINUTES))
-    keys |= {
-        "validation_examples": min(max(validated, FEWEST_VALIDATED), MOST_VALIDATED),
-        "epochs": min(max(epochs, FEWEST_EPOCHS), MOST_EPOCHS),
-        "image_size": [height, width],
-        "crop": min(height, width) // 8,
-        "batch_size": batch_size,
-        "to_fit": ["validate_every"],
-    }
-    if flags.get("minutes") or not flags.get("epochs"):
-        keys["minutes"] = MINUTES
-    if not flags.get("model"):
-        keys |= {
-            "model": BACKBONES[0],
-            "stages": STAGES[bool(cluster.gpu_details())],
-            "weights": "auto" if channels in (1, 3) else "none",
-        }
-    has_gates = start is not None and bool(gated_layers(start.function))
-    method = flags.get("method") or keys["method"]
-    if not has_gates and min(height, width) > 1 and not (start and _has_nested_models(start)):
-        keys |= {"gates": "noise"} | ({"gated_layers": [0]} if method == "gbn-fast" else {})
-    if method not in ONE_GRADIENT:
-        keys["warmup_epochs"] = 1.0
-    return keys
+    if start is not None and (own := gated_layers(start.function)):
+        return {"gating": own[0].gating} if recipe.choose and "gating" not in given else {}
+    if make_method(whole).normalization != "gbn" or not (recipe.choose or "gates" not in given):
+        return {}
+    threat, layers = ThreatModel(**whole.training_radii), given.get("gated_layers")
+    gates = given.get("gates") or (
+        suited_gates(start.function, threat, layers or "auto")
+        if start is not None
+        else gates_for(threat, data.image_shape, sees_images=True)
+    )
+    return {"gates": gates, "gated_layers": layers or gated_layers_for(gates)}

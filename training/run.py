@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from export.arguments import add_convention_flags, add_import_argument, import_modules
 from gbn_core.commands import Failure, Parser, run_command
-from gbn_core.errors import InputError
+from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained
 from training import folders
 from training.arguments import add_evaluation_flags
@@ -20,7 +20,6 @@ from training.cluster import Cluster
 from training.recipes import (
     Recipe,
     from_toml,
-    left_to_the_clock,
     packaged_names,
     sweep_runs,
     to_toml,
@@ -28,7 +27,6 @@ from training.recipes import (
 from training.recipes.schema import ARCHITECTURES, BACKBONES, NORMS, PRECISIONS
 from training.runs.folder import (
     claimed,
-    has_run,
     recipe_for,
     refuse_if_taken,
     remaining,
@@ -48,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         nargs="?",
         metavar="RECIPE",
         help=f"a TOML file, or one of {', '.join(packaged_names())}; flags override it. "
-        "With --data and no recipe, the settings are chosen from the data",
+        "What neither says is chosen from the data",
     )
     parser.add_argument(
         "--model",
@@ -65,8 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--method",
         metavar="M",
-        help="gbn-fast, fast, gbn-hardened, gbn, vanilla, pgd, avg, max, msd, trades, pat, mn, "
-        "mbn, eat, ramp or abs",
+        help="auto, fast, gbn-fast, gbn-hardened, gbn, vanilla, pgd, avg, max, msd, trades, pat, "
+        "mn, mbn, eat, ramp or abs",
     )
     parser.add_argument("--minutes", type=float, metavar="N", help="fit the whole run into these")
     parser.add_argument("--epochs", type=int, metavar="N", help="passes over the training images")
@@ -79,13 +77,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--learning-rate", type=float, metavar="R", help="at its peak")
     parser.add_argument("--weight-decay", type=float, metavar="R")
     parser.add_argument("--schedule", metavar="S", help="of the learning rate, such as one-cycle")
-    parser.add_argument("--gates", metavar="G", help="noise, pooled, conv, fc, shared or paper")
+    parser.add_argument("--gates", metavar="G", help="auto, noise, pooled, conv, fc, shared, paper")
     parser.add_argument(
         "--gated-layers", type=int, nargs="+", metavar="I", help="normalization layers, from 0"
     )
     parser.add_argument("--crop", type=int, metavar="N", help="shift images by up to N pixels")
     parser.add_argument(
         "--flip", action=argparse.BooleanOptionalAction, help="mirror images at random"
+    )
+    parser.add_argument(
+        "--balance", action=argparse.BooleanOptionalAction, help="draw all classes equally often"
     )
     parser.add_argument("--precision", choices=PRECISIONS, help="auto picks the fastest")
     add_evaluation_flags(parser)
@@ -101,10 +102,9 @@ def _run(arguments: argparse.Namespace) -> None:
         raise InputError("--resume needs the run's folder. Add --out DIR.")
     folder = arguments.out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     flags = {key: getattr(arguments, key, None) for key in Recipe.model_fields}
-    cluster, began, data = Cluster(), time.monotonic(), None
+    cluster, began = Cluster(), time.monotonic()
 
     def choose() -> Recipe | None:
-        nonlocal data
         if arguments.resume and not folders.contents(folder):
             if not arguments.recipe and all(value is None for value in flags.values()):
                 raise InputError(
@@ -112,14 +112,9 @@ def _run(arguments: argparse.Namespace) -> None:
                     "the run's recipe and flags."
                 )
             cluster.say(f"There is no run in {folder} yet; starting it.")
-        if arguments.recipe or arguments.data is None or has_run(folder):
-            return recipe_for(folder, arguments.recipe, flags)
-        from training.choices import chosen_recipe
+        return recipe_for(folder, arguments.recipe, flags)
 
-        recipe, data = chosen_recipe(flags, cluster, arguments.imports)
-        return left_to_the_clock(recipe, flags)
-
-    with _agreed(folder, cluster, arguments.resume, choose) as recipe:
+    with _agreed(folder, cluster, arguments.resume, choose, arguments.imports) as (recipe, data):
         if recipe and recipe.sweep:
             _sweep(recipe, folder, cluster, arguments.imports)
         elif recipe:
@@ -128,17 +123,28 @@ def _run(arguments: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _agreed(
-    folder: Path, cluster: Cluster, resume: bool, choose: Callable[[], Recipe | None]
-) -> Iterator[Recipe | None]:
-    """Holds the folder, and gives every machine the chief's recipe: None if the run is finished."""
+    folder: Path,
+    cluster: Cluster,
+    resume: bool,
+    choose: Callable[[], Recipe | None],
+    imports: list[str],
+) -> Iterator[tuple[Recipe | None, "Data | None"]]:
+    """Holds the folder, and gives every machine the chief's recipe: None if the run is finished.
+
+    The chief also gets the data, if it read that to complete the recipe.
+    """
     with contextlib.ExitStack() as stack:
-        recipe = None
+        recipe = data = None
         try:
             if cluster.is_chief:
                 refuse_if_taken(folder, resume)
                 stack.enter_context(folders.locked(folder))
                 refuse_if_taken(folder, resume)
-                if recipe := choose():
+                if (recipe := choose()) and recipe.is_open and not recipe.sweep:
+                    from training.choices import completed
+
+                    recipe, data = completed(recipe, cluster, imports)
+                if recipe:
                     stack.enter_context(claimed(folder, recipe))
         except InputError:
             cluster.from_chief(b"refused")
@@ -149,25 +155,31 @@ def _agreed(
             raise Failure("The chief refused the command; see its message.", status=2)
         if not order:
             cluster.say(f"The run in {folder} is finished. Give more --epochs to go on.")
-        yield from_toml(order.decode(), "the recipe") if order else None
+        yield from_toml(order.decode(), "the recipe") if order else None, data
 
 
 def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -> None:
     runs = sweep_runs(recipe)
     import_modules(imports)
+    from gbn_keras.methods import METHODS
     from training.runs.assembly import make_method
 
     for each in runs.values():
-        make_method(each)
+        if not each.is_open:
+            make_method(each)
+        elif each.method != "auto":
+            require_choice("method", each.method, METHODS)
     if cluster.is_chief:
         store_recipe(folder, recipe)
     for number, (name, wanted) in enumerate(runs.items(), 1):
         cluster.say(f"Run {number}/{len(runs)}: {name}")
+        # Runs can be compared only on the same test images, so no budget may cut those.
+        wanted = wanted.model_copy(update={"examples": wanted.examples})
         choose = functools.partial(remaining, folder / name, wanted)
         try:
-            with _agreed(folder / name, cluster, True, choose) as pending:
+            with _agreed(folder / name, cluster, True, choose, imports) as (pending, data):
                 if pending:
-                    _train(pending, folder / name, cluster, imports, time.monotonic())
+                    _train(pending, folder / name, cluster, imports, time.monotonic(), data)
         except Failure as error:
             message = str(error).replace(f"--out {folder / name} ", f"--out {folder} ")
             raise Failure(message, error.status) from error
@@ -182,14 +194,14 @@ def _train(
     cluster: Cluster,
     imports: list[str],
     began: float,
-    data: "Data | None" = None,
+    data: "Data | None",
 ) -> None:
-    from training.model_data import data_for
+    from training.choices import data_of
 
     # Where it can, bad data is refused before TensorFlow takes its seconds to load.
     is_fine_tuning = Path(recipe.model).is_absolute() or is_pretrained(recipe.model)
     if data is None and not is_fine_tuning:
-        data = data_for(recipe.data, recipe.image_size, None)
+        data = data_of(recipe, None, cluster)
     import_modules(imports)
     from training.runs.pipeline import carry_out
 

@@ -22,6 +22,7 @@ class EpochKeeper(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
         model.clock.set_length(self.params["epochs"], self.params["steps"], model.optimizer)
+        model.memory.begin_run(self.params["epochs"])
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         model = self.model

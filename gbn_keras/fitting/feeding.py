@@ -8,22 +8,32 @@ import keras
 import numpy as np
 
 from gbn_core.errors import InputError
+from gbn_keras.choosing.balance import balanced_order
 from gbn_keras.fitting.objective import only_item
 
 
 class ShuffledArrays(keras.utils.PyDataset):
-    """Batches of equally long arrays. Keras's own order can repeat in every epoch."""
+    """Batches of equally long arrays. Keras's own order can repeat in every epoch.
+
+    Given each row's class in `balanced_by`, an epoch draws the classes equally often.
+    """
 
     def __init__(
-        self, arrays: tuple[np.ndarray, ...], batch_size: int, seed: list[int] | None
+        self,
+        arrays: tuple[np.ndarray, ...],
+        batch_size: int,
+        seed: list[int] | None,
+        balanced_by: np.ndarray | None = None,
     ) -> None:
         super().__init__()
-        self.arrays, self.batch_size = arrays, batch_size
+        self.arrays, self.batch_size, self.balanced_by = arrays, batch_size, balanced_by
         self.random = None if seed is None else np.random.default_rng(seed)
         self.order = np.arange(len(arrays[0]))
 
     def on_epoch_begin(self) -> None:
-        if self.random is not None:
+        if self.random is not None and self.balanced_by is not None:
+            self.order = balanced_order(self.balanced_by, self.random)
+        elif self.random is not None:
             self.order = self.random.permutation(len(self.order))
 
     def __len__(self) -> int:

@@ -10,20 +10,24 @@ from keras import ops
 
 from gbn_core.caller import describe_guesses
 from gbn_core.errors import InputError, require_choice, require_count
+from gbn_core.source import Shape
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.wrapped import WrappedModel, images_for
+from gbn_keras.choosing.balance import are_unequal
+from gbn_keras.choosing.method import method_for
 from gbn_keras.fitting import feeding, steps
 from gbn_keras.fitting.collapse import CollapseGuard
 from gbn_keras.fitting.compiling import xla_can_attack
 from gbn_keras.fitting.epochs import EpochKeeper
 from gbn_keras.fitting.gate_tally import GateTally
 from gbn_keras.fitting.lag import LagKeeper, replayable
-from gbn_keras.fitting.objective import only_item, require_trainable
+from gbn_keras.fitting.objective import class_numbers, only_item, require_trainable
 from gbn_keras.fitting.rate_watch import watching_the_rate
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
 from gbn_keras.fitting.trainee import adapter_for, image_shape_of
 from gbn_keras.inputs import as_array, unit_range
+from gbn_keras.layers.anatomy import anatomy_of
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import routing
@@ -47,7 +51,8 @@ class AdversarialModel(backend.Trainer):
     Args:
         classifier: A Keras model, bare or from `gbn.wrap`.
         threat: The norms and radii to train on.
-        method: A name in `gbn.methods.METHODS`, or a method object.
+        method: A name in `gbn.methods.METHODS`, or a method object. `"auto"` chooses one that suits
+            the radii, the images' size and the classifier, gated or not, and balances classes.
         seed: Of the attacks and the order of arrays. By default `keras.utils.set_random_seed`
             decides it.
     """
@@ -56,7 +61,7 @@ class AdversarialModel(backend.Trainer):
         self,
         classifier: keras.Model,
         threat: ThreatModel,
-        method: str | Method = "gbn",
+        method: str | Method = "auto",
         *,
         seed: int | None = None,
         **kwargs: Any,
@@ -65,8 +70,11 @@ class AdversarialModel(backend.Trainer):
             raise InputError("Call AdversarialModel(keras_model, gbn.ThreatModel(...)).")
         if isinstance(classifier, WrappedModel) and classifier.model is None:
             raise InputError(f"{classifier.source.name} is not a Keras model, so it cannot train.")
-        if not isinstance(method, Method):
-            require_choice("method", method, METHODS)
+        shape, is_chosen = image_shape_of(classifier), method == "auto"
+        if is_chosen:
+            method = _chosen_method(classifier, threat, shape)
+        elif not isinstance(method, Method):
+            require_choice("method", method, ("auto", *METHODS))
             method = METHODS[method]()
         method.check(threat)
         # Keras scales a float16 loss only if the compiled model itself has the policy.
@@ -74,15 +82,14 @@ class AdversarialModel(backend.Trainer):
         policy = "mixed_float16" if is_half else "float32"
         super().__init__(**{**kwargs, "dtype": policy, "autocast": False})
         self.classifier, self.threat, self.method = classifier, threat, method
+        self.is_method_chosen = is_chosen
         self.seed = random.randrange(2**31) if seed is None else seed
         require_count("seed", self.seed, minimum=0)
         self.clock = Clock(method.schedule, method.patience)
         names = ("clean", *threat.norms, "adversarial", "union", "gate")
-        names += ("one_step",) if method.can_collapse else ()
         self.accuracies = {
             name: keras.metrics.Mean(f"{name}_accuracy", "float32") for name in names
         }
-        shape = image_shape_of(classifier)
         if shape is not None and None not in shape:
             self.build((None, *shape))
         elif classifier.built or gated_layers(classifier):
@@ -94,7 +101,11 @@ class AdversarialModel(backend.Trainer):
         if isinstance(input_shape, dict) or isinstance(input_shape[0], list | tuple):
             [input_shape] = input_shape.values() if isinstance(input_shape, dict) else input_shape
         self.adapter: Any = adapter_for(self.classifier, tuple(input_shape[1:]))
+        if self.is_method_chosen:  # Only now are the images' size and all the layers known.
+            self.method = _chosen_method(self.classifier, self.threat, tuple(input_shape[1:]))
         self._check_normalization()
+        if self.method.can_collapse:
+            self.accuracies["one_step"] = keras.metrics.Mean("one_step_accuracy", "float32")
         self.num_classes = self.adapter.reading.num_classes
         with routing() as seen:
             self.adapter.outputs(self.adapter.probes[:1])
@@ -127,11 +138,13 @@ class AdversarialModel(backend.Trainer):
         method, name = self.method, type(self.method).__name__
         needed = method.num_domains(self.threat)
         found = {layer.num_domains for layer in gated_layers(self.classifier)}
+        if method.normalization != "gbn" and method.tied_share == 1:
+            found = set()
         if found - {needed} or (method.normalization == "gbn" and not found):
             has = f"num_domains={', '.join(map(str, sorted(found)))}" if found else "no gated layer"
             remedy = (
                 f"Build it with num_domains={needed}, or gate a BatchNormalization model with "
-                f"gbn.convert(model, num_domains={needed})."
+                f"gbn.convert(model, num_domains={needed}). Or leave `method` out."
                 if method.normalization == "gbn"
                 else f'Build it with normalization="{method.normalization}".'
             )
@@ -236,7 +249,9 @@ class AdversarialModel(backend.Trainer):
                 validation_data = tuple(array[kept:] for array in arrays)
                 arrays = tuple(array[:kept] for array in arrays)
             seed = [self.seed, int(self.clock.step.numpy())] if shuffle else None
-            x = backend.feed(feeding.ShuffledArrays(arrays, batch_size or 32, seed))
+            is_weighted = class_weight is not None or sample_weight is not None
+            classes = None if is_weighted else self._classes_to_balance(arrays[1])
+            x = backend.feed(feeding.ShuffledArrays(arrays, batch_size or 32, seed, classes))
             y = sample_weight = batch_size = None
             validation_split = 0.0
         if validation_data is None and (self.method.keep_best or self.method.schedule == "plateau"):
@@ -260,6 +275,8 @@ class AdversarialModel(backend.Trainer):
             is_accuracy = str(getattr(callback, "monitor", "")).endswith("_accuracy")
             if is_accuracy and getattr(callback, "mode", None) == "auto":
                 callback.mode = "max"
+        if verbose and self.is_method_chosen:
+            print(f"Training with the method {type(self.method).__name__}, chosen for these radii.")
         if verbose and self.method.caveat:
             print(self.method.caveat)
         if verbose and self.built and (guesses := describe_guesses(self.adapter.summary())):
@@ -282,6 +299,12 @@ class AdversarialModel(backend.Trainer):
                 sample_weight,
                 **kwargs,
             )
+
+    def _classes_to_balance(self, labels: np.ndarray) -> np.ndarray | None:
+        if not self.method.balance:
+            return None
+        classes = ops.convert_to_numpy(class_numbers(labels, self.num_classes))
+        return classes if are_unequal(classes) else None
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`: the validation figures."""
@@ -319,6 +342,11 @@ class AdversarialModel(backend.Trainer):
             for name in ("classifier", "method")
         }
         return cls(**{**config, **parts, "threat": ThreatModel(**config["threat"])})
+
+
+def _chosen_method(classifier: keras.Model, threat: ThreatModel, shape: Shape | None) -> Method:
+    name, arguments = method_for(threat, shape, anatomy_of(classifier))
+    return METHODS[name](balance=True, **arguments)
 
 
 def _weights(sample_weight: Any, count: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from scipy import stats
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.fitting import objective, steps
+from gbn_keras.fitting import objective, steps, tying
 from gbn_keras.fitting.state import packed, unpack_into
 from gbn_keras.inputs import unit_range
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
@@ -98,6 +98,7 @@ def renew_if_lagging(model: Any, training_batches: Iterable[Any]) -> Inference |
     for index, variable in enumerate(statistics):
         observed = np.stack([each.moments[index] for each in surveys])
         variable.assign(_mean_of_observed(observed, variable.numpy()))
+    tying.follow_the_first_branch(model)
 
     after = _clean_hits(model, probes, training=False)
     clean_gain = after.sum() - before.sum()

@@ -1,7 +1,6 @@
 """The training step (the paper's Algorithm 2, for any method) and the validation step."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks import PGD
 from gbn_keras.backend import Tensor
-from gbn_keras.fitting import objective
+from gbn_keras.fitting import objective, tying
 from gbn_keras.inputs import unit_range
 from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
@@ -82,8 +81,9 @@ def training_pass(
 ) -> tuple[Tensor, Routing]:
     """The training-mode logits, and the record of the gates. It moves the statistics."""
     is_gated = model.method.normalization == "gbn"
-    with routing(domains, record_gates=is_gated) as gates, fast_training(model.classifier):
-        gates.remix = functools.partial(model.method.mixture, step)
+    branches = tying.branches_of(model, domains)
+    with routing(branches, record_gates=is_gated) as gates, fast_training(model.classifier):
+        gates.remix = tying.mixture_of(model, step)
         return step.learner.forward(images, training=True), gates
 
 
@@ -103,6 +103,7 @@ def _update(model: Any, step: Step, loss_and_extra: Callable[[], Any]) -> tuple[
     backend.apply_gradients(model.optimizer, step.usable(gradients), weights)
     for variable, before in statistics:
         variable.assign(ops.where(ops.isfinite(variable), ops.copy(variable), before))
+    tying.follow_the_first_branch(model)
     if model.average is not None:
         model.average.update()
     model.clock.step.assign_add(1)

@@ -10,12 +10,18 @@ from keras.layers import BatchNormalization
 
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
+from gbn_keras.choosing.method import gated_layers_for, gates_for
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.gates import GATES, SharedGate
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
+from gbn_keras.threat import ThreatModel
 
-GATE_LAYOUTS = (*GATES, "paper", "shared")
+GATE_LAYOUTS = (*GATES, "paper", "shared", "auto")
+ALL_NORMS_DOMAINS = 4
+
+# Indices, "auto", or None for all.
+GatedLayers = Iterable[int] | str | None
 
 _KEPT_SETTINGS = (
     "name",
@@ -32,10 +38,11 @@ _KEPT_SETTINGS = (
 
 def convert(
     keras_model: keras.Model,
-    num_domains: int = 4,
+    num_domains: int | None = None,
     *,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    threat: ThreatModel | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     gating: str = "soft",
     normalization: str = "gbn",
 ) -> keras.Model:
@@ -47,25 +54,35 @@ def convert(
 
     Args:
         keras_model: A built Functional or Sequential model, which may hold others.
-        num_domains: The number of branches: one for clean images and one for each norm.
+        num_domains: The number of branches: one for clean images and one for each norm. By
+            default the threat's, or else 4.
+        threat: What the copy will be trained against.
         gates: `"pooled"`, `"conv"` or `"fc"` in every gated layer; `"paper"`, which is conv in
-            the first and FC in the rest; `"shared"`, one conv gate that they all read; or
-            `"noise"`, one gate on the images' finest detail, which is the one for photos.
+            the first and FC in the rest; `"shared"`, one conv gate that they all read; `"noise"`,
+            one gate on the images' finest detail; or `"auto"`, which is noise at a photo's radii
+            and pooled at a digit's. Without a threat, small grey images are taken for digits.
         gated_layers: Which BatchNormalization layers to replace, counted from 0 in the order of
-            `summary(expand_nested=True)`. By default all.
+            `summary(expand_nested=True)`. None is all, and `"auto"` is the first for a noise gate
+            and otherwise all.
         gating: `"soft"` mixes the branches; `"hard"` takes the likeliest.
         normalization: `"gbn"`, or `"mn"` for `ModeNormalization` with two modes.
     """
     require_choice("normalization", normalization, ("gbn", "mn"))
+    num_domains = _branches(num_domains, threat)
     check_gate_options(num_domains, gates, gating)
     if not isinstance(keras_model, keras.Model):
         raise InputError(f"`convert` takes a keras.Model; got {type(keras_model).__name__}.")
-    if hasattr(keras_model, "around") and keras_model.model is not None:  # From `gbn.wrap`.
+    if not keras_model.built and not _is_wrapper(keras_model):
+        raise InputError(f"{keras_model.name} is not built. Call it on a batch, then convert it.")
+    if gates == "auto":
+        is_gated = normalization == "gbn"
+        gates = suited_gates(keras_model, threat, gated_layers) if is_gated else "pooled"
+    if _is_auto(gated_layers):
+        gated_layers = gated_layers_for(gates)
+    if _is_wrapper(keras_model):
         options: Any = {"gates": gates, "gated_layers": gated_layers, "gating": gating}
         inner = convert(keras_model.model, num_domains, normalization=normalization, **options)
         return keras_model.around(inner)
-    if not keras_model.built:
-        raise InputError(f"{keras_model.name} is not built. Call it on a batch, then convert it.")
     chosen = choose_layers(keras_model, gated_layers)
     _require_convertible(keras_model, chosen)
 
@@ -82,6 +99,42 @@ def convert(
     for old in chosen:
         _fill_branches(old, replacements[id(old)])
     return converted
+
+
+def suited_gates(model: keras.Model, threat: ThreatModel | None, indices: GatedLayers) -> str:
+    """The gates that `"auto"` stands for."""
+    inner = model.model if _is_wrapper(model) else model
+    if not is_graph(inner):
+        return "pooled"
+    chosen = choose_layers(inner, gated_layers_for("noise") if _is_auto(indices) else indices)
+    # Behind a convention, or inside a nested model, a gate would not get the images in [0, 1].
+    is_standardised = inner is not model and model.convention.stated.keys() - {"output", "returns"}
+    sees_images = not is_standardised and all(layer in inner.layers for layer in chosen)
+    return gates_for(threat, tuple(inner.inputs[0].shape[1:]), sees_images)
+
+
+def can_convert(model: keras.Model) -> bool:
+    """Whether it has batch normalization, and `convert` can replace all of it."""
+    inner = model.model if _is_wrapper(model) else model
+    found = _batch_normalizations(inner)
+    return bool(found) and not _obstacles(inner, found)
+
+
+def _is_wrapper(model: keras.Model) -> bool:
+    """Whether `gbn.wrap` made it of a Keras model."""
+    return hasattr(model, "around") and model.model is not None
+
+
+def _is_auto(indices: GatedLayers) -> bool:
+    return isinstance(indices, str) and indices == "auto"
+
+
+def _branches(num_domains: int | None, threat: ThreatModel | None) -> int:
+    if threat is None:
+        return ALL_NORMS_DOMAINS if num_domains is None else num_domains
+    if not isinstance(threat, ThreatModel):
+        raise InputError(f"`threat` must be a gbn.ThreatModel; got {threat!r}.")
+    return threat.num_domains if num_domains is None else num_domains
 
 
 def with_replacements(
@@ -109,7 +162,7 @@ def check_gate_options(num_domains: int, gates: str, gating: str) -> None:
     require_choice("gating", gating, ("soft", "hard"))
 
 
-def choose_layers(model: keras.Model, indices: Iterable[int] | None) -> list[BatchNormalization]:
+def choose_layers(model: keras.Model, indices: GatedLayers) -> list[BatchNormalization]:
     """The model's BatchNormalization layers at `indices`, in the model's order."""
     found = _batch_normalizations(model)
     if not found:
@@ -119,7 +172,7 @@ def choose_layers(model: keras.Model, indices: Iterable[int] | None) -> list[Bat
         )
     if indices is None:
         return found
-    wanted = list(indices) if isinstance(indices, Iterable) else []
+    wanted: list[Any] = list(indices) if isinstance(indices, Iterable) else []
     if not wanted or not all(_is_index(index, len(found)) for index in wanted):
         raise InputError(
             f"`gated_layers` must be a list of indices from 0 to {len(found) - 1}, because "
@@ -156,19 +209,22 @@ def _opaque_layers(root: keras.Layer) -> Iterator[keras.Layer]:
         yield from _opaque_layers(layer)
 
 
-def _require_convertible(model: keras.Model, chosen: list[BatchNormalization]) -> None:
+def _obstacles(model: keras.Model, chosen: list[BatchNormalization]) -> list[str]:
     hidden_in = {
         id(inner): outer
         for outer in _opaque_layers(model)
         for inner in all_layers(outer)
         if inner is not outer
     }
-    problems = [
+    return [
         f"{layer.name} (index {index}) {obstacle}"
         for index, layer in enumerate(_batch_normalizations(model))
         if layer in chosen and (obstacle := _obstacle(layer, hidden_in.get(id(layer))))
     ]
-    if problems:
+
+
+def _require_convertible(model: keras.Model, chosen: list[BatchNormalization]) -> None:
+    if problems := _obstacles(model, chosen):
         raise InputError(
             f"Cannot convert {model.name}: {'; '.join(problems)}. Leave such layers out of "
             "`gated_layers`, or put gbn.GatedBatchNormalization in their place yourself."

@@ -56,6 +56,9 @@ class Method(ABC):
         averaging: If above 0, the decay of a moving average of the weights. The average is what
             is validated and what the classifier ends with.
         keep_best: Whether the classifier ends as it was at its best validation union accuracy.
+        balance: Whether unequal classes are drawn equally often, where the labels are an array.
+        tied_share: For this first share of training, the branches of gated layers are one. With
+            1, a method for plain BN can train any gated classifier.
     """
 
     steps: int | Mapping[str, int] = DEFAULT_STEPS
@@ -69,6 +72,8 @@ class Method(ABC):
     patience: int = 5
     averaging: float = 0.0
     keep_best: bool = False
+    balance: bool = False
+    tied_share: float = 0.0
 
     # What the classifier's normalization layers must be: "bn" (anything ungated), "gbn" or "mn".
     normalization: ClassVar[str] = "bn"
@@ -96,6 +101,8 @@ class Method(ABC):
             raise InputError("`early_stop` is an option of PGD. Leave it out with another attack.")
         if not 0 <= self.averaging < 1:
             raise InputError(f"`averaging` is a decay from 0 up to 1; got {self.averaging}.")
+        if not 0 <= self.tied_share <= 1:
+            raise InputError(f"`tied_share` is a share from 0 to 1; got {self.tied_share}.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.name in _NOT_NEGATIVE and not value >= 0:

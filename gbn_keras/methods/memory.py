@@ -31,6 +31,9 @@ class Memory(keras.Layer):
     def on_compile(self, optimizer: keras.Optimizer) -> None:
         """Called once the classifier is built and the optimizer is known."""
 
+    def begin_run(self, epochs: int) -> None:
+        """Called before the first step of a run that ends after `epochs`, or of its resumption."""
+
     def begin_epoch(self) -> None:
         """Called before an epoch's first step."""
 

@@ -9,6 +9,7 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks.losses import divergence, margin
 from gbn_keras.backend import Tensor
+from gbn_keras.choosing.method import FEWEST_EPOCHS_TO_BLEND
 from gbn_keras.layers.inspection import float_weights
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.memory import Memory
@@ -26,17 +27,19 @@ class RAMP(Method):
         pairing: The weight of KL(linf prediction || l1 prediction), which is averaged over the
             examples that survive linf.
         projection: Whether each epoch ends by blending in the part of a clean epoch that agrees
-            with it. That halves the epoch's own change, so turn it off for a run of few epochs
-            from nothing. With `averaging`, the average follows the steps, and so sees each blend
+            with it. That halves the epoch's own change, so by default only a run of 30 epochs or
+            more has it. With `averaging`, the average follows the steps, and so sees each blend
             only in the next epoch.
     """
 
     attack: str = "apgd"
     pairing: float = 2.0
-    projection: bool = True
+    projection: bool | None = None
 
     def make_memory(self, classifier: keras.Model) -> Memory:
-        return CleanTwin(classifier) if self.projection else Memory()
+        if self.projection is False:
+            return Memory()
+        return CleanTwin(classifier, 0 if self.projection else FEWEST_EPOCHS_TO_BLEND)
 
     def examples(self, step: Step) -> dict[str, Examples]:
         extremes = dict.fromkeys((step.threat.norms[0], step.threat.norms[-1]))
@@ -58,8 +61,9 @@ class CleanTwin(Memory):
     the epoch at `w + a / 2 + max(0, cos(a, c)) * c / 2`.
     """
 
-    def __init__(self, classifier: keras.Model) -> None:
+    def __init__(self, classifier: keras.Model, fewest_epochs: int) -> None:
         super().__init__()
+        self.fewest_epochs, self.blends = fewest_epochs, not fewest_epochs
         self.originals = lambda: float_weights(classifier)
         self.starts = [self.add_state(weight.shape) for weight in self.originals()]
         self.twins = [self.add_state(weight.shape, "mean") for weight in self.originals()]
@@ -77,6 +81,9 @@ class CleanTwin(Memory):
 
     def optimizer_variables(self) -> list[keras.Variable]:
         return self.optimizer_state
+
+    def begin_run(self, epochs: int) -> None:
+        self.blends = epochs >= self.fewest_epochs
 
     def begin_epoch(self) -> None:
         for weight, start, twin in zip(self.originals(), self.starts, self.twins, strict=True):
@@ -108,6 +115,8 @@ class CleanTwin(Memory):
             twin.assign(ops.where(ops.isfinite(values), values, ops.copy(twin)))
 
     def end_epoch(self) -> None:
+        if not self.blends:
+            return
         for weight, start, twin in zip(self.originals(), self.starts, self.twins, strict=True):
             adversarial, clean = ops.subtract(weight, start), ops.subtract(twin, start)
             lengths = ops.sqrt(ops.sum(ops.square(adversarial)) * ops.sum(ops.square(clean)))

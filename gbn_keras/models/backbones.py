@@ -1,7 +1,7 @@
 """ImageNet's residual networks (He et al., 2016), laid out so that timm's weights fit."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import keras
@@ -10,6 +10,7 @@ from keras import layers
 
 from gbn_core.errors import InputError, require_choice
 from gbn_keras.backend import Tensor
+from gbn_keras.layers.conversion import GatedLayers
 from gbn_keras.models.imagenet_weights import REPOSITORIES, read_weights, weights_file
 from gbn_keras.models.parts import Blueprint
 
@@ -37,8 +38,8 @@ def backbone(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "noise",
-    gated_layers: Iterable[int] | None = (0,),
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     weights: str | os.PathLike[str] | None = "imagenet",
     stages: int = STAGES,
@@ -52,7 +53,6 @@ def backbone(
     Args:
         name: `"resnet18"` or `"resnet50"`.
         input_shape: Of any size. Stored weights need 3 channels, or 1, which is repeated.
-        gated_layers: By default the first alone, which is the more robust on photos. None is all.
         weights: `"imagenet"` (timm's `a1_in1k`, downloaded once from the Hugging Face hub), a
             `.safetensors` file with timm's or torchvision's names, or None.
         stages: How many of the 4 stages to keep. Three have a quarter of ResNet-18's weights.

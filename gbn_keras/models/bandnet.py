@@ -1,12 +1,13 @@
 """A small, wide network whose first gate chooses which intensities to believe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 from keras import layers
 
 from gbn_keras.backend import Tensor
+from gbn_keras.layers.conversion import GatedLayers
 from gbn_keras.models.parts import Blueprint
 
 # Each band rises from 0 to 1 between these intensities. The outer ends lie beyond [0, 1], so that
@@ -19,8 +20,8 @@ def bandnet(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     gating: str = "soft",
     synchronized: bool = False,

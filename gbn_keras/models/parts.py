@@ -1,6 +1,6 @@
 """What the architectures share. Each is drawn with stock BatchNormalization, then converted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import keras
@@ -8,7 +8,7 @@ from keras import layers
 
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.layers.conversion import check_gate_options, choose_layers, convert
+from gbn_keras.layers.conversion import GatedLayers, check_gate_options, choose_layers, convert
 
 NORMALIZATIONS = ("gbn", "bn", "mn", "none")
 
@@ -23,7 +23,7 @@ class Blueprint:
     normalization: str
     num_domains: int
     gates: str
-    gated_layers: Iterable[int] | None
+    gated_layers: GatedLayers
     gating: str
     synchronized: bool
 
@@ -65,7 +65,8 @@ class Blueprint:
         if self.normalization == "none":
             return model
         if self.normalization == "bn":
-            choose_layers(model, self.gated_layers)  # A wrong index is a mistake here too.
+            if not isinstance(self.gated_layers, str):  # A wrong index is a mistake here too.
+                choose_layers(model, self.gated_layers)
             return model
         return convert(
             model,

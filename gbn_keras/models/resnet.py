@@ -1,11 +1,12 @@
 """Residual networks (He et al., 2016), with the 3x3 stem that suits small images."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import keras
 from keras import layers
 
 from gbn_keras.backend import Tensor
+from gbn_keras.layers.conversion import GatedLayers
 from gbn_keras.models.parts import Blueprint, convolve
 
 
@@ -14,8 +15,8 @@ def resnet20(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     gating: str = "soft",
     synchronized: bool = False,
@@ -34,8 +35,8 @@ def resnet34(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     gating: str = "soft",
     synchronized: bool = False,

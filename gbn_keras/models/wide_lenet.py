@@ -1,10 +1,11 @@
 """The MNIST network of Madry et al. (2018), on which MSD, MAX and AVG were published."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import keras
 from keras import layers
 
+from gbn_keras.layers.conversion import GatedLayers
 from gbn_keras.models.parts import Blueprint
 
 
@@ -13,8 +14,8 @@ def wide_lenet(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     gating: str = "soft",
     synchronized: bool = False,

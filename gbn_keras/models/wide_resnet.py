@@ -1,12 +1,13 @@
 """Residual networks that activate before they convolve: wide, compact and PreAct ResNet-18."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import keras
 from keras import layers
 
 from gbn_core.errors import InputError, require_count
 from gbn_keras.backend import Tensor
+from gbn_keras.layers.conversion import GatedLayers
 from gbn_keras.models.parts import Blueprint, convolve
 
 
@@ -15,8 +16,8 @@ def wide_resnet(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     gating: str = "soft",
     synchronized: bool = False,
@@ -42,8 +43,8 @@ def preact_resnet18(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     gating: str = "soft",
     synchronized: bool = False,
@@ -63,8 +64,8 @@ def compact_resnet(
     num_classes: int,
     normalization: str = "gbn",
     num_domains: int = 4,
-    gates: str = "pooled",
-    gated_layers: Iterable[int] | None = None,
+    gates: str = "auto",
+    gated_layers: GatedLayers = "auto",
     *,
     gating: str = "soft",
     synchronized: bool = False,

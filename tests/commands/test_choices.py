@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import huggingface_hub
 import keras
@@ -16,11 +17,11 @@ from tests.commands.tools import ENVIRONMENT, history, refused, report, weights,
 from tests.data.helpers import noise, save_folder, save_image, save_npz
 from tests.helpers import write_resnet_file
 from training import run
-from training.choices import chosen_recipe
+from training.choices import completed
 from training.cluster import Cluster
 from training.data import load_data
 from training.recipes import Recipe, left_to_the_clock, read_recipe, sweep_runs
-from training.runs import assembly, progress
+from training.runs import assembly, memory, progress
 from training.runs.budget import Forecast, examples_left
 from training.runs.folder import recipe_for, remaining, store_recipe
 from training.runs.pace import AttackPace, TrainingPace
@@ -40,9 +41,9 @@ def folder_of(root, shape, count=12):
     return str(root / "images")
 
 
-def choice(data, **flags):
-    flags["data"] = data
-    return left_to_the_clock(chosen_recipe(flags, Cluster(), [])[0], flags)
+def choice(data, recipe=None, **flags):
+    wanted = recipe_for(Path("no run"), recipe, flags | {"data": data})
+    return completed(wanted, Cluster(), [])[0]
 
 
 @pytest.mark.parametrize(
@@ -58,16 +59,61 @@ def test_photos_get_a_backbone_and_radii_for_their_size(tmp_path, stored, size):
     recipe = choice(folder_of(tmp_path, stored))
     values = math.prod(size) * math.prod(stored[2:])
     assert (recipe.model, recipe.image_size, recipe.minutes) == ("resnet18", size, 20)
-    assert recipe.method in ("fast", "gbn-fast") and recipe.flip and recipe.crop
+    assert (recipe.method, recipe.suite, recipe.resize) == ("fast", "standard", "stretch")
     expected = np.array([values / 8, 0.3 * values**0.5, 1]) * 4 / 255
     np.testing.assert_allclose(list(recipe.radii.values()), expected)
 
 
-def test_small_grey_images_keep_the_default_recipe(tmp_path):
+def test_digits_get_gates_and_several_attack_steps():
+    recipe = choice("mnist-sample")
+    assert (recipe.model, recipe.method, recipe.gates) == ("lenet", "gbn-hardened", "pooled")
+    assert (recipe.radii, recipe.flip) == ({"l1": 10, "l2": 2, "linf": 0.3}, False)
+
+
+def test_small_grey_images_are_photos_and_get_several_steps_only_at_large_radii(tmp_path):
     data = folder_of(tmp_path, (28, 28))
-    assert choice(data) == read_recipe("default").model_copy(
-        update={"data": data, "to_fit": [], "with_method": None}
+    assert (choice(data).linf, choice(data).method) == (4 / 255, "fast")
+    assert choice(data, linf="0.3").method == "gbn-hardened"
+
+
+def test_unequal_classes_are_balanced(tmp_path):
+    assert choice(save_npz(tmp_path, y_train=np.minimum(np.arange(12), 2))).balance
+    assert not choice(save_npz(tmp_path)).balance
+
+
+def test_a_recipes_missing_keys_are_chosen_as_missing_flags_are(tmp_path):
+    data, path = folder_of(tmp_path, (40, 40, 3)), tmp_path / "recipe.toml"
+    path.write_text('model = "resnet18"\nepochs = 2\n')
+    recipe = choice(data, str(path))
+    assert recipe == choice(data, model="resnet18", epochs=2) and not recipe.is_open
+    store_recipe(tmp_path, recipe)
+    assert recipe_for(tmp_path, str(path), {"data": data}) == recipe
+    with pytest.raises(gbn.InputError, match="linf"):
+        recipe_for(tmp_path, str(path), {"data": data, "linf": "0.1"})
+
+
+def test_a_recipe_of_format_1_keeps_its_defaults_and_its_run_keeps_its_data_rules(tmp_path):
+    path = tmp_path / "config.toml"
+    path.write_text('format = 1\nmethod = "ramp"\n')
+    again, fresh = (recipe_for(each, str(path), {}) for each in (tmp_path, tmp_path / "new"))
+    assert (again.data_rules, fresh.data_rules) == (1, 2)
+    for recipe in (again, fresh):
+        assert (recipe.linf, recipe.suite, recipe.resize) == (0.3, "quick", "center-crop-bilinear")
+        assert assembly.make_method(recipe).projection and not recipe.is_open
+    store_recipe(tmp_path, again)
+    assert recipe_for(tmp_path, None, {}) == again
+
+
+def test_a_model_of_other_classes_gets_a_new_last_layer_and_keeps_the_rest(tmp_path):
+    source = folder_of(tmp_path, (32, 32, 3))
+    recipe = choice(source, model="pretrained:cifar10")
+    start, method = assembly.starting_model(recipe), assembly.make_method(recipe)
+    classifier = assembly.make_classifier(recipe, method, load_data(source), start)
+    assert (
+        gbn.AdversarialModel(classifier, gbn.ThreatModel(**recipe.radii), method).num_classes == 2
     )
+    for old, new in zip(start.function.weights[:-2], classifier.weights[:-2], strict=True):
+        np.testing.assert_array_equal(old, new)
 
 
 def test_flags_win_over_choices(tmp_path):
@@ -91,7 +137,7 @@ def test_flags_win_over_choices(tmp_path):
 def test_a_gated_model_to_fine_tune_keeps_its_gates_and_size(tmp_path):
     gbn.models.lenet((16, 20, 3), 2).save(tmp_path / "start.keras")
     recipe = choice(folder_of(tmp_path, (40, 40, 3)), model=str(tmp_path / "start.keras"))
-    assert (recipe.method, recipe.gates, recipe.image_size) == ("gbn-fast", "pooled", [16, 20])
+    assert (recipe.method, recipe.balance, recipe.image_size) == ("gbn-fast", False, [16, 20])
 
 
 @pytest.fixture
@@ -101,14 +147,14 @@ def small_flags(tmp_path):
 
 
 @pytest.mark.slow
-def test_without_a_hub_a_run_says_so_fits_its_minutes_and_resumes(
-    small_flags, tmp_path, capsys, monkeypatch
-):
+def test_a_run_fits_its_minutes_and_resumes(small_flags, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     flags = [
         *small_flags,
         "--minutes",
         "0.01",
+        "--weights",
+        "none",
         "--batch-size",
         "4",
         "--suite",
@@ -119,7 +165,7 @@ def test_without_a_hub_a_run_says_so_fits_its_minutes_and_resumes(
     assert run.main(flags) == 0
     said = capsys.readouterr().out
     before, _, _ = said.partition("Epoch 1/")
-    for text in ("training from nothing", "Estimated time", "cannot be cut to 0.01", "resnet18"):
+    for text in ("from nothing", "Estimated time", "cannot be cut to 0.01", "resnet18"):
         assert text in before
     stored = read_recipe(tmp_path / "run" / "config.toml")
     assert (stored.weights, stored.epochs, stored.train_examples) == ("none", 3, 4)
@@ -155,24 +201,28 @@ def test_timing_a_run_leaves_its_weights_as_they_would_be(tmp_path):
     assert run.main([*again, "--resume"]) == 0
 
 
-def test_bad_images_and_flags_are_one_line_and_leave_nothing(small_flags, tmp_path, capsys):
+def test_bad_images_and_flags_are_one_line_and_leave_nothing(
+    small_flags, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(memory, "available_memory", lambda: 2**30)
     for flags, message in [
         (["--minutes", "0"], "minutes should be greater than 0"),
         (["--weights", "nowhere.safetensors"], "there is no file"),
-        (["--weights", "imagenet"], "--weights FILE"),
+        ([], "--weights none"),
+        (["--weights", "none", "--image-size", "600", "--batch-size", "64"], "Lower --batch-size"),
         (["--model", "lenet"], "stages is for the models"),
     ]:
         assert message in refused(run.main, capsys, *small_flags, *flags)
     (tmp_path / "images" / "0" / "0.png").write_bytes(b"not an image")
-    assert "0.png is damaged" in refused(run.main, capsys, *small_flags)
+    assert run.main(small_flags) == 2 and "0/0.png" in capsys.readouterr().err
     for name in "ab":
-        save_image(tmp_path / "one" / name / "0.png", noise(8, 8, 3))
+        save_image(tmp_path / "one" / name / "0.png", noise(8, 8, 3, seed=ord(name)))
     assert "too few" in refused(run.main, capsys, *small_flags, "--data", tmp_path / "one")
     assert not (tmp_path / "run").exists()
 
 
 def test_arrays_with_other_channels_train_from_nothing(tmp_path):
-    data = save_npz(tmp_path, x_train=noise(12, 6, 8, 4), x_test=noise(6, 6, 8, 4))
+    data = save_npz(tmp_path, x_train=noise(12, 6, 8, 4), x_test=noise(6, 6, 8, 4, seed=1))
     assert choice(data).weights == "none"
 
 
@@ -200,9 +250,9 @@ def test_a_plan_fills_its_minutes_and_does_not_pass_them(minutes, images):
 def test_the_attacks_take_the_time_that_is_left():
     recipe = OPEN.model_copy(update={"minutes": 10, "to_fit": ["examples"]})
     rows = [{"val_clean_accuracy": 1.0, "val_linf_accuracy": 0.25}]
-    counts = [examples_left(recipe, ATTACKS, elapsed, rows) for elapsed in (0, 427.5, 900)]
+    counts = [examples_left(recipe, ATTACKS, elapsed, rows, 1000) for elapsed in (0, 427.5, 900)]
     assert counts == [300, 100, 8]
-    assert examples_left(recipe.model_copy(update={"to_fit": []}), ATTACKS, 900, rows) == 300
+    assert examples_left(recipe.model_copy(update={"to_fit": []}), ATTACKS, 900, rows, 1000) == 300
 
 
 def test_native_notices_are_dropped_and_the_last_words_of_a_crash_are_not(tmp_path):
@@ -220,11 +270,6 @@ def test_native_notices_are_dropped_and_the_last_words_of_a_crash_are_not(tmp_pa
         check=False,
     )
     assert result.stderr == b"F0000 00:00 guard.cc] no AVX\n"
-
-
-def test_a_larger_grey_image_is_no_digit_for_being_cropped(tmp_path):
-    recipe = choice(save_npz(tmp_path, x_train=noise(12, 70, 40), x_test=noise(6, 70, 40)))
-    assert (recipe.model, recipe.image_size) == ("resnet18", [40, 40])
 
 
 def test_sgd_does_not_get_adams_decay(tmp_path):

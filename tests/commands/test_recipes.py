@@ -57,7 +57,7 @@ def test_the_papers_recipes_have_its_settings():
     }
 
 
-@pytest.mark.parametrize("name", ["default", "paper-mnist"])
+@pytest.mark.parametrize("name", ["first-run", "paper-mnist"])
 def test_every_method_fits_the_packaged_recipes(name):
     for method, kind in gbn.methods.METHODS.items():
         recipe = overridden(read_recipe(name), {"method": method, "train_norms": ["linf"]})
@@ -137,7 +137,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
         ('image_size = "big"', "32x32"),
         ('linf = 0.1\ntrain_norms = ["l1"]', "l1, which has no radius"),
         ("steps = { l3 = 1 }", "l1, l2 and linf"),
-        ("format = 2\nnovelty = 1", "format 2.*Upgrade"),
+        ("format = 3\nnovelty = 1", "format 3.*Upgrade"),
         ('schedule = "slow"', "or a list of .epoch, factor. points"),
         ("linf = 0.1\ntrain_radii = { l1 = 2 }", "l1, which has no radius"),
         ("[with_method.msd]\nlinf = 0.1", "cannot change linf"),

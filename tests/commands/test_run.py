@@ -48,7 +48,7 @@ def trained(photos, tmp_path_factory):
     """A LeNet from a folder of images, trained in one norm and judged in two."""
     folder = tmp_path_factory.mktemp("run")
     (folder / "recipe.toml").write_text(
-        "steps = 2\nbatch_size = 8\nepochs = 4\ncrop = 1\nflip = true\n"
+        "choose = false\nsteps = 2\nbatch_size = 8\nepochs = 4\ncrop = 1\nflip = true\n"
     )
     flags = [
         "--data",
@@ -288,7 +288,7 @@ def test_a_nan_loss_stops_the_run_and_spoils_no_checkpoint(tmp_path, capsys):
 
 def test_fine_tuning_starts_from_the_models_weights(tiny, tmp_path):
     (tmp_path / "gentle.toml").write_text(
-        'learning_rate = 1e-9\nsteps = 1\nlinf = 0.1\nsuite = "none"\nepochs = 1\n'
+        'choose = false\nlearning_rate = 1e-9\nsteps = 1\nlinf = 0.1\nsuite = "none"\nepochs = 1\n'
     )
     flags = [
         "--model",

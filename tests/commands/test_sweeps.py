@@ -50,7 +50,7 @@ def test_a_sweep_resumes_as_one_job_and_compares_as_a_table(tmp_path, monkeypatc
 
 
 def test_a_flag_takes_its_key_out_of_the_sweep():
-    recipe = from_toml("[sweep]\nseed = [0, 1]\nlinf = [0.1, 0.2]", "test")
+    recipe = from_toml("choose = false\n[sweep]\nseed = [0, 1]\nlinf = [0.1, 0.2]", "test")
     assert [run.radii for run in sweep_runs(overridden(recipe, {"seed": 4})).values()] == [
         {"l1": 10, "l2": 2, "linf": radius} for radius in (0.1, 0.2)
     ]

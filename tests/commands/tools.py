@@ -40,6 +40,7 @@ def write_project(folder, recipe=""):
         folder / "start.keras"
     )
     (folder / "recipe.toml").write_text(
+        "choose = false\n"
         'data = "data.npz"\nmodel = "start.keras"\nlinf = 0.15\nsteps = 2\nbatch_size = 14\n'
         f'learning_rate = 0.02\nsuite = "pgd"\n{recipe}'
     )

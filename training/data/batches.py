@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from gbn_core.errors import InputError
+from gbn_keras.choosing.balance import balanced_order
 from training.data.split import Split
 
 _PARALLEL_BATCHES = 4
@@ -23,12 +24,13 @@ def batches(
     start: int = 0,
     crop: int = 0,
     flip: bool = False,
+    balance: bool = False,
 ) -> tf.data.Dataset:
     """Returns the epoch's (float32 images, int32 labels), from batch number `start` on.
 
     Order and augmentation depend on (seed, epoch, batch number) alone. The last batch may be
     short. `crop` pads each side with that many black pixels and crops back at a random place;
-    `flip` mirrors half of the images left to right.
+    `flip` mirrors half of the images left to right; `balance` draws each class equally often.
     """
 
     def load(number: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +46,8 @@ def batches(
         images, labels = tf.numpy_function(load, [number, indices], [tf.float32, tf.int32])
         return tf.ensure_shape(images, (None, *split.image_shape)), tf.ensure_shape(labels, [None])
 
-    order = _generator(seed, epoch).permutation(len(split))
+    shuffler = _generator(seed, epoch)
+    order = balanced_order(split.labels, shuffler) if balance else shuffler.permutation(len(split))
     options = tf.data.Options()
     # An epoch would end by waiting up to a minute for the tuner's thread to wake.
     options.autotune.enabled = False

@@ -8,6 +8,7 @@ import tomli_w
 
 from gbn_core.errors import InputError
 from training.formats import require_known_format
+from training.recipes.migration import from_format_1
 from training.recipes.schema import (
     ARCHITECTURES,
     BACKBONES,
@@ -45,8 +46,11 @@ def packaged_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
-def read_recipe(name: str | Path) -> Recipe:
-    """A packaged recipe or a TOML file. Paths in a file are relative to its folder."""
+def read_recipe(name: str | Path, has_run: bool = False) -> Recipe:
+    """A packaged recipe or a TOML file. Paths in a file are relative to its folder.
+
+    `has_run` says that it is read for the run that stored it, and not to start another.
+    """
     is_packaged = name in packaged_names()
     path = _FOLDER / f"{name}.toml" if is_packaged else Path(name)
     if path.suffix == ".keras" or path.is_dir():
@@ -63,15 +67,19 @@ def read_recipe(name: str | Path) -> Recipe:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    return _anchored(from_toml(text, str(path)), None if is_packaged else path.parent)
+    return _anchored(from_toml(text, str(path), has_run), None if is_packaged else path.parent)
 
 
-def from_toml(text: str, source: str) -> Recipe:
+def from_toml(text: str, source: str, has_run: bool = False) -> Recipe:
     try:
         keys = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{source} is not valid TOML ({error}). Correct it.") from error
     require_known_format(source, keys.get("format", FORMAT), FORMAT)
+    if keys.get("format") == 1:
+        keys = from_format_1(keys, has_run)
+    elif keys.setdefault("choose", True):
+        keys.setdefault("method", "auto")
     recipe = validated(keys, f"In {source}, ")
     sweep_runs(recipe)  # A mistake in the last run should not wait for the others.
     for method in named_methods(recipe):
@@ -80,7 +88,7 @@ def from_toml(text: str, source: str) -> Recipe:
 
 
 def to_toml(recipe: Recipe) -> str:
-    return tomli_w.dumps(recipe.model_dump(exclude_none=True))
+    return tomli_w.dumps({"format": FORMAT} | recipe.stated())
 
 
 def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
@@ -101,7 +109,7 @@ def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
         }
     else:
         recipe = variant_for(recipe, flags.get("method", recipe.method))
-    keys = recipe.model_dump(exclude={"with_method"}, exclude_none=True)
+    keys = recipe.stated("with_method")
     keys |= {"with_method": tables} if tables else {}
     replaced = flags.keys() | ((*NORMS, "train_radii") if flags.keys() & NORMS else ())
     sweep = {name: values for name, values in keys.pop("sweep", {}).items() if name not in replaced}
@@ -141,7 +149,7 @@ def _anchored(
         return str(path.resolve()) if path.exists() else value
 
     keys = (*_NAMES, "method_options", "with_method")
-    paths = {key: absolute(key, getattr(recipe, key)) for key in keys}
+    paths = {key: absolute(key, getattr(recipe, key)) for key in keys if key in recipe.stated()}
     sweep = recipe.sweep and {
         key: [absolute(key, value) for value in values] for key, values in recipe.sweep.items()
     }

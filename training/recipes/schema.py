@@ -1,4 +1,8 @@
-"""The keys of a recipe. Their defaults are part of the format: they never change."""
+"""The keys of a recipe.
+
+A default here holds where the chooser has no say, or `choose` is off. Stored runs and recipes of
+format 1 rely on them, so they never change.
+"""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -7,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from export.arguments import convention_of
 
-FORMAT = 1
+FORMAT = 2
 NORMS = ("l1", "l2", "linf")
 SUITES = ("none", "pgd", "quick", "standard", "standard-4", "paper", "paper-full")
 ARCHITECTURES = (
@@ -71,19 +75,23 @@ class Recipe(BaseModel):
 
     format: Count = FORMAT
     version: Count = 1
+    choose: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     data: str = "mnist-sample"
     train_examples: Count | None = None
     validation_examples: Count = 500
     image_size: Annotated[list[int], BeforeValidator(parse_size)] | None = None
+    resize: Literal["crop", "stretch", "pad", "center-crop-bilinear"] | None = None
+    data_rules: Literal[1, 2] = 2
+    balance: bool = False
     crop: Annotated[int, Field(ge=0)] = 0
     flip: bool = False
 
     model: str = "lenet"
     weights: str | None = None
     stages: Annotated[int, Field(ge=1, le=4)] | None = None
-    gates: Literal["pooled", "paper", "conv", "fc", "shared", "noise"] = "pooled"
+    gates: Literal["pooled", "paper", "conv", "fc", "shared", "noise", "auto"] = "pooled"
     gating: Literal["soft", "hard"] = "soft"
     gated_layers: list[int] | None = None
     synchronized: bool = False
@@ -115,6 +123,7 @@ class Recipe(BaseModel):
     patience: Count = 5
     averaging: Annotated[float, Field(ge=0, lt=1)] = 0.0
     keep_best: bool = False
+    tied_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     method_options: dict[str, bool | int | float | str] = {}
 
     epochs: Count = 3
@@ -141,11 +150,12 @@ class Recipe(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _with_a_threat(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        return keys if keys.keys() & NORMS else {"l1": 10, "l2": 2, "linf": 0.3, **keys}
+        is_settled = keys.get("choose") or keys.keys() & NORMS
+        return keys if is_settled else {"l1": 10, "l2": 2, "linf": 0.3, **keys}
 
     @model_validator(mode="after")
     def _trains_on_its_own_norms(self) -> Self:
-        for key in ("train_norms", "train_radii"):
+        for key in ("train_norms", "train_radii") if self.radii else ():
             if missing := set(getattr(self, key) or ()) - self.radii.keys():
                 raise ValueError(
                     f"{key} names {', '.join(sorted(missing))}, which has no radius; give it one"
@@ -155,7 +165,8 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _has_a_backbone_for_its_keys(self) -> Self:
         given = [key for key in ("weights", "stages") if getattr(self, key) is not None]
-        if given and self.model not in BACKBONES and "model" not in (self.sweep or {}):
+        is_known = "model" in self.stated() and "model" not in (self.sweep or {})
+        if given and is_known and self.model not in BACKBONES:
             raise ValueError(
                 f"{given[0]} is for the models {' and '.join(BACKBONES)}, and the model is "
                 f"{self.model}; to fine-tune a .keras file, give it as the model"
@@ -171,6 +182,19 @@ class Recipe(BaseModel):
                 f"{self.model}; give a .keras or .h5 file as the model, or leave it out"
             )
         return self
+
+    def stated(self, *left_out: str) -> dict[str, Any]:
+        """The keys that have a value. While `choose` is on, a default is none."""
+        return self.model_dump(exclude=set(left_out), exclude_none=True, exclude_unset=self.choose)
+
+    @property
+    def auto_keys(self) -> list[str]:
+        """Those that are left to the chooser by name."""
+        return [key for key in ("method", "gates", "weights") if getattr(self, key) == "auto"]
+
+    @property
+    def is_open(self) -> bool:
+        return self.choose or bool(self.auto_keys)
 
     @property
     def radii(self) -> dict[str, float]:

@@ -30,7 +30,7 @@ def sweep_runs(recipe: Recipe) -> dict[str, Recipe]:
         name = f"{number:0{len(str(count))}}-{label}"[:LONGEST_NAME]
         method = validated({"method": chosen.get("method", recipe.method)}, "In the sweep, ").method
         variant = variant_for(recipe, method)
-        keys = variant.model_dump(exclude={"sweep"}, exclude_none=True)
+        keys = variant.stated("sweep")
         runs[name] = validated(keys | chosen, "In the sweep, ").with_steps_scaled_from(variant)
     return runs
 

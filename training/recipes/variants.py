@@ -7,7 +7,7 @@ from training.recipes.schema import NORMS, Recipe
 from training.recipes.validation import validated
 
 # Runs of one recipe must stay comparable, and a table must not choose among the tables.
-_FIXED = ("format", "data", *NORMS, "method", "sweep", "with_method")
+_FIXED = ("format", "choose", "data", *NORMS, "method", "sweep", "with_method")
 
 
 def keys_for(recipe: Recipe, method: Any) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def variant_for(recipe: Recipe, method: Any) -> Recipe:
     own = keys_for(recipe, method)
     if fixed := own.keys() & _FIXED:
         raise InputError(f"with_method cannot change {min(fixed)}. Give it outside the tables.")
-    keys = recipe.model_dump(exclude={"with_method"}, exclude_none=True)
+    keys = recipe.stated("with_method")
     if method != recipe.method:
         keys |= {"method": method, "method_options": {}}
     return validated(keys | own, f"In with_method.{method}, " if own else "")

@@ -16,16 +16,19 @@ def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> s
         source = {None: "ImageNet", "imagenet": "ImageNet", "none": "nothing"}
         name += f", {recipe.stages or 4} stages, from {source.get(recipe.weights, recipe.weights)}"
     radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in recipe.training_radii.items())
-    augmentations = [f"crops of up to {recipe.crop} pixels"] * bool(recipe.crop)
-    augmentations += ["mirroring"] * recipe.flip
+    shifts = f"shifts of up to {recipe.crop} pixels" if recipe.crop else "no shifts"
+    mirroring = "mirroring" if recipe.flip else "no mirroring"
     lines = [
         f"Training {name} ({classifier.count_params():,} weights) with {recipe.method} against "
         f"{radii}; recipe version {recipe.version}.",
         f"{recipe.epochs} epoch(s) in batches of {recipe.batch_size}; {recipe.optimizer} at "
-        f"{recipe.learning_rate:g}, {recipe.schedule}; augmentation: "
-        f"{', '.join(augmentations) or 'none'}.",
+        f"{recipe.learning_rate:g}, {recipe.schedule}; {shifts}, and {mirroring}.",
     ]
-    if gated := gated_layers(classifier):
+    if recipe.balance:
+        lines.append("Each class is drawn equally often.")
+    if (gated := gated_layers(classifier)) and method.tied_share == 1:
+        lines.append("The model's gates do not suit this threat, so its branches train as one.")
+    elif gated:
         shared = [layer.kind for layer in all_layers(classifier) if isinstance(layer, SharedGate)]
         kinds = sorted({*shared, *(layer.gate_kind for layer in gated if layer.gate_kind)})
         lines.append(f"Gates: {', '.join(kinds) or 'custom'}, on {len(gated)} layer(s).")

@@ -13,12 +13,13 @@ from export.loading import LoadedModel, load_model
 from gbn_core.convention import Convention
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained, locate_model
+from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.layers.inspection import all_layers, gated_layers
+from gbn_keras.layers.last_layer import with_new_last_layer
 from gbn_keras.methods import METHODS, Method
 from gbn_keras.models.backbones import STAGES
-from gbn_keras.models.imagenet_weights import WeightsUnavailable, weights_file
-from training.cluster import Cluster
 from training.data import Data
+from training.data.classes import placeholder_names
 from training.recipes import Recipe
 from training.recipes.schema import BACKBONES, GENERATIVE, is_drawn
 
@@ -38,8 +39,8 @@ def make_method(recipe: Recipe) -> Method:
                 f"The method {recipe.method} has no option `{name}`. Its method_options are: "
                 f"{', '.join(own) or 'none'}."
             )
-        default = own[name].default
-        if default is None:
+        default = True if name == "projection" else own[name].default
+        if name == "feature_model":
             options[name] = keras_model(str(value)).function
         elif isinstance(value, str) or isinstance(value, bool) != isinstance(default, bool):
             raise InputError(f"`{name}` must be a value like {default}; got {value!r}.")
@@ -61,20 +62,6 @@ def model_to_fine_tune(recipe: Recipe) -> LoadedModel:
             f"{', '.join((*BACKBONES, *gbn.models.ARCHITECTURES))}."
         )
     return keras_model(model, convention_of(recipe))
-
-
-def with_settled_weights(recipe: Recipe, cluster: Cluster) -> Recipe:
-    """`"auto"` becomes ImageNet's weights if every machine can get them, and otherwise none."""
-    if recipe.weights != "auto":
-        return recipe
-    try:
-        weights_file(recipe.model, "imagenet")
-        lack = ""
-    except WeightsUnavailable as error:
-        lack = str(error)
-    if lack := max(cluster.gather(lack.encode())).decode():
-        cluster.say(f"Warning: training from nothing, which is less accurate. {lack}")
-    return recipe.model_copy(update={"weights": "none" if lack else "imagenet"})
 
 
 def keras_model(path: str | Path, convention: Convention | None = None) -> LoadedModel:
@@ -123,7 +110,7 @@ def _normalized(
         return build(
             data.image_shape, len(data.class_names), synchronized=recipe.synchronized, **options
         )
-    classifier = start.function
+    classifier = _for_classes(start, data)
     has_modes = any(isinstance(layer, gbn.ModeNormalization) for layer in all_layers(classifier))
     if method.normalization != "bn" and not gated_layers(classifier) and not has_modes:
         classifier = gbn.convert(classifier, **options)
@@ -135,6 +122,25 @@ def _normalized(
         if recipe.synchronized and hasattr(layer, "synchronized"):
             layer.synchronized = True
     return classifier
+
+
+def has_other_classes(start: LoadedModel, data: Data) -> bool:
+    known, count = start.metadata.class_names, start.caller(data.image_shape).reading.num_classes
+    return count != len(data.class_names) or known not in (
+        None,
+        data.class_names,
+        placeholder_names(count),
+    )
+
+
+def _for_classes(start: LoadedModel, data: Data) -> keras.Model:
+    classifier, count = start.function, len(data.class_names)
+    if not has_other_classes(start, data):
+        return classifier
+    if not isinstance(classifier, WrappedModel):
+        return with_new_last_layer(classifier, count)
+    convention = dataclasses.replace(classifier.convention, returns="logits")
+    return WrappedModel(with_new_last_layer(classifier.model, count), convention)
 
 
 def make_optimizer(recipe: Recipe) -> keras.Optimizer:

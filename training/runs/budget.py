@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from training.recipes import Recipe
 from training.runs.pace import AttackPace, TrainingPace
 
-# Of the minutes: what is kept against a wrong estimate, and the most that is kept for attacks.
+# Of the minutes: what is kept against a wrong estimate, and what is kept for attacks.
 MARGIN, ATTACK_SHARE = 0.07, 0.35
+# Attacks get more if they need it for this many images, once training has had this many epochs.
+WANTED_EXAMPLES, ENOUGH_EPOCHS = 120, 10
 VALIDATION_SHARE = 0.1  # of the training time
 # Schedules and the collapse guard need a few epochs; of more images than that, a sample serves.
 FEWEST_EPOCHS = 3
@@ -45,7 +47,10 @@ class Forecast:
             return best
         attacking = self._examples(recipe, math.inf) * self._attack_seconds
         if "examples" in open_keys:
-            attacking = min(attacking, ATTACK_SHARE * max(self._usable(recipe), 0))
+            enough = candidate(min(ENOUGH_EPOCHS, recipe.epochs), recipe.train_examples)
+            spare = self._usable(recipe) - self._training(enough)
+            wanted = min(WANTED_EXAMPLES * self._attack_seconds, spare)
+            attacking = min(attacking, max(ATTACK_SHARE * self._usable(recipe), wanted, 0))
         allowed = self._usable(recipe) - attacking
         fewest = FEWEST_EPOCHS if "train_examples" in open_keys else 1
         while "epochs" in open_keys and best.epochs > fewest and self._training(best) > allowed:
@@ -82,7 +87,7 @@ class Forecast:
 
     @property
     def _fixed(self) -> float:
-        return self.elapsed + self.training.setup + self.attacks.setup
+        return self.elapsed + self.training.setup + self.attacks.fixed(self.test_images)
 
     @property
     def _validation_seconds(self) -> float:
@@ -105,12 +110,16 @@ def examples_within(recipe: Recipe, seconds: float, seconds_per_image: float) ->
 
 
 def examples_left(
-    recipe: Recipe, pace: AttackPace, elapsed: float, history: list[dict[str, float]]
+    recipe: Recipe,
+    pace: AttackPace,
+    elapsed: float,
+    history: list[dict[str, float]],
+    test_images: int,
 ) -> int:
     """The test images to attack after training, when validation shows how many will survive."""
     last = history[-1]
     survival = {
         norm: last.get(f"val_{norm}_accuracy", last["val_clean_accuracy"]) for norm in pace.by_norm
     }
-    seconds = usable_seconds(recipe) - elapsed - pace.setup
+    seconds = usable_seconds(recipe) - elapsed - pace.fixed(test_images)
     return examples_within(recipe, seconds, pace.per_image(survival))

@@ -9,9 +9,12 @@ from typing import Any
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from training import folders
-from training.recipes import Recipe, left_to_the_clock, overridden, read_recipe, to_toml
+from training.recipes import Recipe, from_toml, left_to_the_clock, overridden, read_recipe, to_toml
+from training.recipes.schema import NORMS
 
 CONFIG = "config.toml"
+# They improve from release to release, and a run keeps the version that it began with.
+_DEFAULT_RECIPES = ("default", "first-run")
 _BESIDE_TRAINING = ("seed", "suite", "examples")
 # The report comes first: it is what marks a run as finished.
 RESULTS = (
@@ -22,6 +25,10 @@ RESULTS = (
 
 def has_run(folder: Path) -> bool:
     return (folder / CONFIG).is_file()
+
+
+def stored_recipe(folder: Path) -> Recipe:
+    return read_recipe(folder / CONFIG, has_run=True)
 
 
 def refuse_if_taken(folder: Path, resume: bool) -> None:
@@ -51,11 +58,17 @@ def claimed(folder: Path, recipe: Recipe) -> Iterator[None]:
 
 def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe | None:
     """The recipe to run, or None if the folder already holds its results."""
-    if not name and has_run(folder):
-        return remaining(folder, overridden(read_recipe(folder / CONFIG), flags))
+    if has_run(folder):
+        stored = stored_recipe(folder)
+        if not name or (name in _DEFAULT_RECIPES and stored.version < read_recipe(name).version):
+            return remaining(folder, overridden(stored, flags))
     # The first run's short attacks are tuned for its own method, model and radii alone.
     is_bare = all(value is None or key in _BESIDE_TRAINING for key, value in flags.items())
-    wanted = overridden(read_recipe(name or ("first-run" if is_bare else "default")), flags)
+    if name or flags.get("data") is None:
+        base = read_recipe(name or ("first-run" if is_bare else "default"))
+    else:
+        base = from_toml("", "an empty recipe")
+    wanted = overridden(base, flags)
     # A finished plan, as in a run's config.toml, is repeated and not made again.
     if wanted.to_fit is None or flags.get("minutes"):
         wanted = left_to_the_clock(wanted, flags)
@@ -65,15 +78,20 @@ def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe 
 def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     """`wanted`, if the folder's run agrees with it; None if that run is finished."""
     if not has_run(folder):
-        return wanted
-    stored = read_recipe(folder / CONFIG)
-    # What the machine settled when the run began stays as it is.
-    settled = [key for key in ("precision", "weights") if getattr(wanted, key) == "auto"]
+        return wanted.model_copy(update={"data_rules": 2})
+    stored = stored_recipe(folder)
+    # What was chosen, or the machine settled, when the run began stays as it is.
+    settled = _left_open(wanted)
+    if wanted.method in (stored.method, "auto"):
+        options = stored.method_options | wanted.method_options
+        wanted = wanted.model_copy(update={"method_options": options})
     settled += [key for key in wanted.to_fit or () if key not in (stored.to_fit or ())]
-    to_fit = wanted.to_fit and [key for key in wanted.to_fit if key not in settled]
-    wanted = wanted.model_copy(
-        update={"to_fit": to_fit, **{key: getattr(stored, key) for key in settled}}
-    )
+    to_fit = stored.to_fit if "to_fit" in settled else wanted.to_fit
+    to_fit = to_fit and [key for key in to_fit if key in (stored.to_fit or ())]
+    kept = {key: getattr(stored, key) for key in settled}
+    # The defaults of a sweep that is still open must not come to look like its own keys.
+    kept = {key: value for key, value in kept.items() if value != getattr(wanted, key)}
+    wanted = wanted.model_copy(update=kept | {"to_fit": to_fit})
     if wanted.epochs > stored.epochs and wanted.to_fit and not wanted.sweep:
         # The minutes were for the shorter run, and would leave nothing for the attacks.
         wanted = wanted.model_copy(update={"to_fit": []})
@@ -94,10 +112,24 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     return None if is_finished else wanted
 
 
+def _left_open(wanted: Recipe) -> list[str]:
+    keys = ["choose", "data_rules", *wanted.auto_keys]
+    keys += [key for key in ("resize", "precision") if getattr(wanted, key) in (None, "auto")]
+    if wanted.auto_keys:
+        keys += [key for key in ("image_size", "gated_layers") if getattr(wanted, key) is None]
+    if "method" in wanted.auto_keys:
+        keys += [key for key in ("attack", "tied_share") if not getattr(wanted, key)]
+    if not wanted.choose:
+        return keys
+    # Naming one radius names the whole threat.
+    stated = {*wanted.stated(), *(NORMS if wanted.radii else ())}
+    return [*keys, *(Recipe.model_fields.keys() - stated)]
+
+
 def store_recipe(folder: Path, recipe: Recipe) -> None:
     """Writes `config.toml`. The results of a shorter run move aside first."""
     folders.remove_drafts(folder)
-    if has_run(folder) and (before := read_recipe(folder / CONFIG).epochs) < recipe.epochs:
+    if has_run(folder) and (before := stored_recipe(folder).epochs) < recipe.epochs:
         present = [folder / name for name in RESULTS if (folder / name).exists()]
         if present:
             names = (f"after-{before}-epochs" + "+" * count for count in itertools.count())

@@ -109,6 +109,7 @@ class Loop:
             start=start,
             crop=recipe.crop,
             flip=recipe.flip,
+            balance=recipe.balance,
         )
 
     def _restore(self) -> checkpoints.Position:

@@ -45,6 +45,10 @@ class AttackPace:
     setup: float
     by_norm: dict[str, float]
 
+    def fixed(self, test_images: int) -> float:
+        """Whatever is attacked. All test images get a clean pass, at about a gradient's cost."""
+        return self.setup + test_images * self.gradient
+
     def per_image(self, survival: dict[str, float]) -> float:
         # An image that falls costs its first few steps.
         return sum(cost * (survival[norm] + 0.05) for norm, cost in self.by_norm.items())

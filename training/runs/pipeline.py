@@ -9,17 +9,19 @@ import keras
 import gbn_keras as gbn
 from export.loading import load_model
 from gbn_core.caller import describe_guesses
+from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
+from gbn_keras.choosing.balance import rarest_first
 from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.export.keras_file import save_keras
 from gbn_keras.export.writing import export_as
 from gbn_keras.layers.inspection import computing_in
 from training import folders
+from training.choices import data_of
 from training.cluster import Cluster
-from training.data import Data, describe_resize, digest, hold_out, stratified_sample
+from training.data import Data, Split, hold_out, left_out_table, stratified_sample
 from training.data.selection import attack_order
-from training.model_data import data_for
 from training.recipes import Recipe, from_toml, to_toml
 from training.recipes.schema import BACKBONES
 from training.reporting.assessment import Assessment, images_of
@@ -28,6 +30,7 @@ from training.runs.announcement import describe_forecast, describe_model
 from training.runs.budget import Forecast, examples_left
 from training.runs.folder import store_recipe
 from training.runs.loop import Loop
+from training.runs.memory import require_room
 from training.runs.pace import attack_pace, training_pace
 from training.runs.precision import fastest_precision, training_in
 from training.runs.replicas import ReplicatedSteps
@@ -44,11 +47,11 @@ def carry_out(
     """`data` is None if it must first be fitted to a starting model. `began` is monotonic time."""
     keras.utils.set_random_seed(recipe.seed)
     has_begun = bool(cluster.from_chief(bytes(checkpoints.exist(folder / "checkpoints"))))
-    recipe = assembly.with_settled_weights(recipe, cluster)
     with cluster.strategy.scope():
         method = assembly.make_method(recipe)
         start = assembly.starting_model(recipe)
-        data = data or data_for(recipe.data, recipe.image_size, start)
+        data = data or data_of(recipe, start, cluster)
+        train_on, validation = _held_out(data, recipe)
         # A checkpoint replaces every weight, so a run that has one needs no download.
         drawn = recipe.model_copy(update={"weights": "none"}) if has_begun else recipe
         classifier = assembly.make_classifier(drawn, method, data, start)
@@ -59,14 +62,13 @@ def carry_out(
             update={"precision": cluster.from_chief(fastest.encode()).decode()}
         )
 
-    held = min(recipe.validation_examples, max(len(data.train) // 10, 1))
-    rest, validation = hold_out(data.train, held, recipe.seed)
-    train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
-    if not len(validation) or not len(data.test):
-        raise InputError(f"{recipe.data} has too few images to validate and test. Add more.")
-    order = attack_order(data.test)
+    train = _sample(train_on, recipe)
+    if not cluster.gpu_details():
+        require_room(
+            recipe, method, classifier, data.image_shape, min(recipe.batch_size, len(train))
+        )
+    order = attack_order(data.test, recipe.data_rules)
     test = order.first(recipe.examples)
-    digest(test)  # A damaged test image should not wait for the end of training.
 
     with training_in(classifier, recipe.precision, trial_shape):
         with cluster.strategy.scope():
@@ -74,11 +76,6 @@ def carry_out(
             model = gbn.AdversarialModel(classifier, threat, method, seed=recipe.seed)
             model.build((None, *data.image_shape))
             model.compile(assembly.make_optimizer(recipe))
-        if model.num_classes != len(data.class_names):
-            raise InputError(
-                f"The model has {model.num_classes} classes and the data has "
-                f"{len(data.class_names)}. Give the model a last layer that fits the data."
-            )
         steps, forecast = ReplicatedSteps(model, cluster), None
         is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
         attacks = attack_pace(classifier, recipe, train) if is_timed else None
@@ -87,15 +84,17 @@ def carry_out(
             counts = len(train), len(validation), len(test), len(data.class_names)
             forecast = Forecast(pace, attacks, time.monotonic() - began, *counts)
             recipe = _agreed(forecast.fitted(recipe), cluster)
-            train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
+            train = _sample(train_on, recipe)
         cluster.say(
             f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
             f"{describe_model(recipe, classifier, method)}\n"
-            f"Data: {recipe.data}, {len(train):,} training and {len(validation):,} validation "
-            f"images in {len(data.class_names)} classes. {describe_resize(data) or ''}".rstrip()
+            f"It trains on {len(train):,} of the training images, and validates on "
+            f"{len(validation):,} others."
         )
         if start is not None and (guesses := describe_guesses(model.adapter.summary())):
             cluster.say(guesses)
+        if start is not None and assembly.has_other_classes(start, data):
+            cluster.say("The data has other classes than the model, which gets a new last layer.")
         if hint := cluster.unused_gpu():
             cluster.say(hint)
         if forecast is not None:
@@ -105,14 +104,17 @@ def carry_out(
         began -= loop.position.seconds + sum(row["seconds"] for row in loop.position.history)
         if cluster.is_chief:
             store_recipe(folder, recipe)
+            if data.left_out:
+                write_text(folder / "left_out.csv", left_out_table(data))
         warnings = loop.run()
 
     with computing_in(classifier, "float32"):
         if cluster.is_chief:
-            metadata = Metadata(data.class_names, recipe.radii, data.resize_rule, data.image_shape)
+            metadata = metadata_for(recipe, data)
             warnings += _save_and_export(classifier, metadata, folder)
         if attacks is not None and recipe.to_fit:
-            count = examples_left(recipe, attacks, time.monotonic() - began, loop.position.history)
+            elapsed, history = time.monotonic() - began, loop.position.history
+            count = examples_left(recipe, attacks, elapsed, history, len(data.test))
             recipe = _agreed(recipe.model_copy(update={"examples": count, "to_fit": []}), cluster)
             if cluster.is_chief:
                 store_recipe(folder, recipe)
@@ -144,6 +146,30 @@ def carry_out(
         ).run(task, warnings)
     if cluster.is_chief:
         print(folders.listing(folder))
+
+
+def metadata_for(recipe: Recipe, data: Data) -> Metadata:
+    described = data.class_names, recipe.radii, data.resize_rule, data.image_shape
+    return Metadata(*described, bit_depth=data.bit_depth)
+
+
+def _held_out(data: Data, recipe: Recipe) -> tuple[Split, Split]:
+    """The images to train on, and those to validate on."""
+    different = data.train.count_different()
+    count = min(recipe.validation_examples, max(different // 10, 1))
+    rest, validation = hold_out(data.train, count, recipe.seed)
+    if not len(rest) or not len(validation) or not len(data.test):
+        raise InputError(
+            f"{recipe.data} has too few different images to train, validate and test. Add more."
+        )
+    return rest, validation
+
+
+def _sample(split: Split, recipe: Recipe) -> Split:
+    count = recipe.train_examples or len(split)
+    if recipe.balance:  # A rare class keeps all its images for as long as it can.
+        return split.take(rarest_first(split.labels)[:count])
+    return stratified_sample(split, count, recipe.seed)
 
 
 def _agreed(recipe: Recipe, cluster: Cluster) -> Recipe:

@@ -1,0 +1,151 @@
+"""A whole run's settings, by the names of a recipe's keys."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gbn_keras.choosing.balance import are_unequal
+from gbn_keras.choosing.method import Anatomy, method_for
+from gbn_keras.choosing.mirroring import mirroring_keeps_classes
+from gbn_keras.choosing.radii import are_large, are_two_valued, threat_for
+from gbn_keras.threat import NORMS, ThreatModel
+
+Keys = dict[str, Any]
+
+MINUTES = 20.0
+# What a CPU and a GPU can afford. The GPU's values have not been tuned.
+SIDE = {False: 64, True: 128}
+STAGES = {False: 3, True: 4}
+SMALLEST_FOR_LENET = 16
+FEW_IMAGES = 1000
+# Validating an image costs as much as training on it 15 times, which a short run cannot spare.
+VALIDATED_PER_MINUTE, FEWEST_VALIDATED, MOST_VALIDATED = 8, 32, 128
+# If time allows: enough epochs for this many steps, within these bounds.
+STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 1000, 10, 100
+# Test images to attack: the most within a budget, and the number without one.
+MOST_EXAMPLES, EXAMPLES = 1000, 100
+ONE_GRADIENT = ("fast", "gbn-fast")
+
+# Tuned on held-out training images.
+ADAM = {
+    "photos": {"learning_rate": 0.008, "weight_decay": 0.05},
+    "digits": {"learning_rate": 0.005},
+}
+# The usual values, which have not been tuned.
+SGD = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.0005}
+# One of its predictions is dear.
+SYNTHESIS: Keys = {
+    "model": "analysis_by_synthesis",
+    "epochs": 8,
+    "batch_size": 128,
+    "learning_rate": 0.002,
+    "schedule": "one-cycle",
+    "validation_examples": 100,
+    "validate_every": 8,
+    "suite": "pgd",
+    "examples": 10,
+}
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What was seen before a run.
+
+    Attributes:
+        images: A sample of the training images in [0, 1], with all classes alike.
+        sample_labels: Theirs.
+        labels: Those of all training images.
+        anatomy: Of the model to fine-tune, if there is one.
+    """
+
+    images: np.ndarray
+    sample_labels: np.ndarray
+    labels: np.ndarray
+    anatomy: Anatomy | None
+    has_gpu: bool
+
+
+def image_size_for(stored: tuple[int, int, int], has_gpu: bool) -> tuple[int, int]:
+    """A square, which suits upright and wide photos alike. Nothing is enlarged."""
+    if max(stored[:2]) <= SIDE[False]:
+        return stored[:2]
+    side = SIDE[has_gpu]
+    if 2 * min(stored[:2]) < max(stored[:2]):  # A strip, which a square would crush.
+        scale = min(1, side / math.sqrt(stored[0] * stored[1]))
+        return max(1, round(stored[0] * scale)), max(1, round(stored[1] * scale))
+    return min(side, stored[0]), min(side, stored[1])
+
+
+def settings_for(seen: Sighting, given: Keys) -> Keys:
+    """`given`, and a choice for each setting that it leaves open and that depends on the case."""
+    keys = given if given.keys() & NORMS else threat_for(seen.images).radii | given
+    keys = method_settings(seen, keys) | keys
+    if keys["method"] == "abs":
+        return SYNTHESIS | keys
+    is_digit = are_two_valued(seen.images)
+    keys = _model(seen, is_digit, keys) | _augmentation(seen, is_digit, keys) | keys
+    return _optimization(seen, keys) | _evaluation(keys) | keys
+
+
+def method_settings(seen: Sighting, given: Keys) -> Keys:
+    """The method and what goes with it, unless one is given."""
+    if "method" in given:
+        return {}
+    anatomy = seen.anatomy or Anatomy(may_gain_gates=given.get("batch_norm", True))
+    anatomy = replace(anatomy, is_generative=given.get("model") == SYNTHESIS["model"])
+    if anatomy.may_gain_gates and given.keys() & {"gates", "gated_layers", "gating"}:
+        # Whoever says which gates, wants some.
+        is_large = are_large(training_threat(given), seen.images.shape[1:])
+        return {"method": "gbn-hardened" if is_large else "gbn-fast"}
+    name, arguments = method_for(training_threat(given), seen.images.shape[1:], anatomy)
+    return {"method": name, **arguments}
+
+
+def training_threat(keys: Keys) -> ThreatModel:
+    radii = {norm: keys[norm] for norm in NORMS if norm in keys} | keys.get("train_radii", {})
+    return ThreatModel(**{n: r for n, r in radii.items() if n in keys.get("train_norms", NORMS)})
+
+
+def _model(seen: Sighting, is_digit: bool, keys: Keys) -> Keys:
+    height, width, channels = seen.images.shape[1:]
+    if "model" in keys:
+        return {}
+    wants_backbone = keys.keys() & {"weights", "stages"}
+    if is_digit and min(height, width) >= SMALLEST_FOR_LENET and not wants_backbone:
+        return {"model": "lenet"}
+    weights = "imagenet" if channels in (1, 3) else "none"
+    return {"model": "resnet18", "stages": STAGES[seen.has_gpu], "weights": weights}
+
+
+def _augmentation(seen: Sighting, is_digit: bool, keys: Keys) -> Keys:
+    may_mirror = not is_digit and "flip" not in keys
+    return {
+        "balance": are_unequal(seen.labels),
+        "crop": 0 if is_digit else min(seen.images.shape[1:3]) // 8,
+        "flip": may_mirror and mirroring_keeps_classes(seen.images, seen.sample_labels),
+    }
+
+
+def _optimization(seen: Sighting, keys: Keys) -> Keys:
+    is_large = are_large(training_threat(keys), seen.images.shape[1:])
+    count = min(len(seen.labels), keys.get("train_examples", math.inf))
+    batch_size = keys.get("batch_size", 32 if count < FEW_IMAGES else 64)
+    epochs = min(max(STEPS // math.ceil(count / batch_size), FEWEST_EPOCHS), MOST_EPOCHS)
+    chosen = {"batch_size": batch_size, "epochs": epochs, "schedule": "one-cycle"}
+    if keys["method"] not in ONE_GRADIENT:
+        chosen["warmup_epochs"] = min(1.0, keys.get("epochs", epochs) / 3)
+    is_sgd = keys.get("optimizer") == "sgd"
+    return chosen | (SGD if is_sgd else ADAM["digits" if is_large else "photos"])
+
+
+def _evaluation(keys: Keys) -> Keys:
+    has_budget = "minutes" in keys or "epochs" not in keys
+    validated = int(VALIDATED_PER_MINUTE * keys.get("minutes", MINUTES))
+    return {
+        "validation_examples": min(max(validated, FEWEST_VALIDATED), MOST_VALIDATED),
+        "suite": "standard",
+        "examples": MOST_EXAMPLES if has_budget else EXAMPLES,
+        "minutes": MINUTES if has_budget else None,
+    }
