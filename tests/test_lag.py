@@ -19,10 +19,16 @@ IMAGES[np.arange(64), LABELS] = 1
 FEATURES = IMAGES.reshape(64, -1) * 0.2 + 9
 
 
+def head():
+    """One step teaches it the classes, but features that are not centred make it say class 0."""
+    kernel = np.tile([0.005, 0, -0.005], (20, 1)).astype("float32")
+    return layers.Dense(3, kernel_initializer=lambda *_, **__: kernel)
+
+
 def shifted_net(*stack):
     """Its features lie so far from 0 that the first statistics are useless."""
     front = [keras.Input(SHAPE), layers.Flatten(), layers.Rescaling(0.2, 9.0)]
-    return keras.Sequential([*front, *stack, layers.Dense(3, kernel_initializer="zeros")])
+    return keras.Sequential([*front, *stack, head()])
 
 
 def accuracy(classifier):
@@ -81,7 +87,7 @@ def test_frozen_layers_and_those_called_in_inference_stay():
     images = keras.Input(SHAPE)
     features = layers.Rescaling(0.2, 9.0)(layers.Flatten()(frozen(images)))
     features = fixed(layers.BatchNormalization()(features), training=False)
-    classifier = keras.Model(images, layers.Dense(3, kernel_initializer="zeros")(features))
+    classifier = keras.Model(images, head()(features))
     compiled(classifier, "vanilla").fit(IMAGES, LABELS, epochs=2, verbose=0)
     assert accuracy(classifier) == 1
     for layer in (frozen, fixed):
