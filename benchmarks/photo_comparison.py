@@ -1,76 +1,117 @@
-"""`gbn-fast` against `fast` with the automatic choices, on three seeds.
+"""Gates against plain BN on photos, at the same steps, on held-out training images.
 
-It decides the automatic method, so it judges held-out training images, other ones for each seed.
-The two steps cost the same, so equal epochs are equal time; the results hold both times.
+    python -m benchmarks.photo_comparison flowers/ --size 48 --epochs 6 --judged 500
+
+It decides the automatic method, so it reads no test image. Each seed holds out other images.
 """
 
 import argparse
-import csv
-import json
+import time
 from pathlib import Path
+from typing import Any
 
+import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
+import keras
 import numpy as np
+from keras import ops
 
-from training import run
-from training.data import hold_out, load_data
+from benchmarks.measurements import Results
+from gbn_keras.backend import Tensor
+from gbn_keras.choosing.run import ADAM
+from gbn_keras.layers.inspection import gated_layers
+from training.data import Split, hold_out, load_data, stratified_sample
+from training.data.batches import batches
+from training.runs.precision import fastest_precision, training_in
 
-METHODS, SEEDS = ("gbn-fast", "fast"), (0, 1, 2)
-SIZE, EPOCHS, JUDGED = 48, 10, 100
-
-
-def train(source: str, method: str, seed: int, out: Path) -> None:
-    rest, held = hold_out(load_data(source, (SIZE, SIZE)).train, JUDGED * len(SEEDS), seed=1)
-    arrays = {}
-    for part, split in (
-        ("train", rest),
-        ("test", held.take(slice(JUDGED * seed, JUDGED * (seed + 1)))),
-    ):
-        arrays[f"x_{part}"] = (split.images(slice(None)) * 255).round().astype("uint8")
-        arrays[f"y_{part}"] = split.labels
-    out.mkdir(parents=True, exist_ok=True)
-    data = out / f"{method}-{seed}.npz"
-    np.savez(data, **arrays)
-    flags = {
-        "data": data,
-        "method": method,
-        "seed": seed,
-        "epochs": EPOCHS,
-        "out": data.with_suffix(""),
-    }
-    if status := run.main([*(f"--{name}={value}" for name, value in flags.items()), "--resume"]):
-        raise SystemExit(status)
+BATCH, ATTACK_STEPS = 64, 10
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "plain BN": ("fast", {}),
+    "gated": ("gbn-fast", {}),
+    "gated late": ("gbn-fast", {"tied_share": 0.7}),
+    "gated, tied": ("gbn-fast", {}),
+}
 
 
-def summary(folder: Path) -> dict[str, object]:
-    report = json.loads((folder / "report.json").read_text())
-    epochs = csv.DictReader((folder / "history.csv").read_text().splitlines())
-    return {
-        "clean": report["clean"],
-        **{norm: entry["accuracy"] for norm, entry in report["norms"].items()},
-        "union": report["union"],
-        "broken by gate-aware attacks": sum(
-            row["added"] for row in report["attacks"] if row["access"] == "gate-aware"
-        ),
-        "gate accuracies": report.get("gate_accuracies"),
-        "training seconds": round(sum(float(row["seconds"]) for row in epochs)),
-        "warnings": report["warnings"],
-    }
+@keras.saving.register_keras_serializable("benchmarks")
+class TiedBranches(gbn.GatedBatchNormalization):
+    """Each branch keeps a quarter of what its statistics and factors make it differ by."""
+
+    def branch_factors(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        scale, shift = (
+            0.25 * own + 0.75 * ops.mean(own, axis=0)
+            for own in super().branch_factors(mean, variance)
+        )
+        return scale, shift
+
+
+def trained(variant: str, train: Split, classes: int, epochs: int, seed: int) -> keras.Model:
+    name, options = VARIANTS[variant]
+    method = gbn.methods.METHODS[name](schedule="one-cycle", **options)
+    keras.utils.set_random_seed(seed)
+    shape = train.image_shape
+    classifier = gbn.models.backbone("resnet18", shape, classes, method.normalization, stages=3)
+    for layer in gated_layers(classifier) if variant == "gated, tied" else ():
+        layer.__class__ = TiedBranches
+    whole = train.take(slice(len(train) - len(train) % BATCH))
+    stream = (
+        batch
+        for epoch in range(epochs)
+        for batch in batches(whole, BATCH, seed=seed, epoch=epoch, crop=shape[0] // 8, flip=True)
+    )
+    with training_in(classifier, fastest_precision(classifier, [])):
+        model = gbn.AdversarialModel(classifier, gbn.ThreatModel.for_images(shape), method)
+        model.compile(keras.optimizers.Adam(**ADAM["photos"]))
+        # Validation data that is never due spares the check for a collapse.
+        unused = train.images(slice(2)), train.labels[:2]
+        options = {"validation_data": unused, "validation_freq": epochs + 1, "verbose": 0}
+        model.fit(stream, epochs=epochs, steps_per_epoch=len(whole) // BATCH, **options)
+    return classifier
+
+
+def judged(classifier: keras.Model, held: Split) -> dict[str, float]:
+    """Two short attacks in linf and two in l1. The second steers the gates, if there are any."""
+    x, y = held.images(slice(None)), held.labels
+    alive = classifier.predict(x, BATCH, verbose=0).argmax(1) == y
+    figures, radii = {"clean": float(alive.mean())}, gbn.ThreatModel.for_images(x.shape[1:]).radii
+    for norm in ("linf", "l1"):
+        shared: Any = {"steps": ATTACK_STEPS, "shrink": False, "batch_size": BATCH}
+        ball = norm, radii[norm]
+        second = (
+            gbn.attacks.SoftGates(*ball, temperatures=(4.0,), **shared)
+            if gated_layers(classifier)
+            else gbn.attacks.APGD(*ball, **shared)
+        )
+        for attack in (gbn.attacks.APGD(*ball, random_start=False, **shared), second):
+            found = attack(classifier, x[alive], y[alive])
+            alive[alive] = classifier.predict(found, BATCH, verbose=0).argmax(1) == y[alive]
+    return figures | {"union": float(alive.mean())}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
-    parser.add_argument("--seeds", nargs="*", type=int, choices=SEEDS, default=SEEDS)
-    parser.add_argument("--out", type=Path, default=Path("runs/photo-comparison"))
+    for flag in ("--size", "--epochs", "--judged"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--images", type=int, default=10_000, help="the most to train on")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--results", type=Path, default=Path("runs/photo-gates.json"))
     arguments = parser.parse_args()
+    data = load_data(arguments.data, (arguments.size,) * 2, resize="stretch")
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    results = Results(arguments.results)
+
+    def run(variant: str, seed: int) -> dict[str, float]:
+        rest, held = hold_out(data.train, arguments.judged, seed)
+        train, began = stratified_sample(rest, arguments.images, seed), time.process_time()
+        classifier = trained(variant, train, len(data.class_names), arguments.epochs, seed)
+        seconds = round(time.process_time() - began)
+        return judged(classifier, held) | {"seconds": seconds}
+
     for seed in arguments.seeds:
-        for method in arguments.methods:
-            train(arguments.data, method, seed, arguments.out)
-    finished = sorted(path.parent for path in arguments.out.glob("*/report.json"))
-    text = json.dumps({folder.name: summary(folder) for folder in finished}, indent=1)
-    (arguments.out / "comparison.json").write_text(text + "\n")
-    print(text)
+        for variant in arguments.variants:
+            key = f"{Path(arguments.data).stem}/{variant}/{seed}"
+            results.get(key, run, variant, seed)
 
 
 if __name__ == "__main__":

@@ -54,9 +54,9 @@ def data_of(recipe: Recipe, start: LoadedModel | None, cluster: Cluster) -> Data
 
         return image_size_for(stored, bool(cluster.gpu_details()))
 
-    resize = recipe.resize
+    resize: str | None = recipe.resize
     if recipe.choose and not resize:
-        own = start and start.metadata.resize_rule
+        own = start.metadata.resize_rule if start else None
         resize = own if own in RESIZE_RULES else WHOLE_IMAGE
     options: dict[str, Any] = {"resize": resize, "rules": recipe.data_rules}
     if start is None and recipe.choose and not recipe.image_size:
@@ -87,7 +87,7 @@ def _sighting(data: Data, start: LoadedModel | None, cluster: Cluster) -> "Sight
     most = max(MOST_SEEN_VALUES // math.prod(data.image_shape), 1)
     count = min(SEEN_OF_A_CLASS * len(data.class_names), most)
     sample = shuffled.take(rarest_first(shuffled.labels)[:count])
-    anatomy = start and anatomy_of(start.function)
+    anatomy = anatomy_of(start.function) if start else None
     if start and anatomy and not anatomy.branches:
         anatomy = dataclasses.replace(anatomy, may_gain_gates=can_convert(start.function))
     images, has_gpu = sample.images(slice(None)), bool(cluster.gpu_details())

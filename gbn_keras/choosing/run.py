@@ -19,6 +19,8 @@ MINUTES = 20.0
 SIDE = {False: 64, True: 128}
 STAGES = {False: 3, True: 4}
 SMALLEST_FOR_LENET = 16
+# On Fashion-MNIST, `convnet` from nothing is ahead of ImageNet's weights at equal time.
+SIDES_FOR_CONVNET = range(20, 49)
 FEW_IMAGES = 1000
 # Validating an image costs as much as training on it 15 times, which a short run cannot spare.
 VALIDATED_PER_MINUTE, FEWEST_VALIDATED, MOST_VALIDATED = 8, 32, 128
@@ -115,6 +117,9 @@ def _model(seen: Sighting, is_digit: bool, keys: Keys) -> Keys:
     wants_backbone = keys.keys() & {"weights", "stages"}
     if is_digit and min(height, width) >= SMALLEST_FOR_LENET and not wants_backbone:
         return {"model": "lenet"}
+    is_small = height in SIDES_FOR_CONVNET and width in SIDES_FOR_CONVNET
+    if channels == 1 and is_small and not wants_backbone:
+        return {"model": "convnet"}
     weights = "imagenet" if channels in (1, 3) else "none"
     return {"model": "resnet18", "stages": STAGES[seen.has_gpu], "weights": weights}
 
