@@ -332,6 +332,8 @@ def sum_over_replicas(values: Any) -> Any:
 class Trainer(keras.Model):
     """Gives `fit` and `evaluate` the steps that a subclass writes as `learn` and `validate`."""
 
+    jit_compile: bool
+
     def variable_scope(self) -> Any:
         """The context in which the model's later variables must be made."""
         return self.distribute_strategy.scope()

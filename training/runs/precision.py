@@ -11,7 +11,6 @@ import numpy as np
 from keras import ops
 
 from gbn_core.errors import InputError
-from gbn_core.source import Shape
 from gbn_keras import backend
 from gbn_keras.calling.adapter import Adapter
 from gbn_keras.calling.wrapped import WrappedModel
@@ -33,7 +32,7 @@ def cpu_has_bfloat16_units() -> bool:
 
 
 def fastest_precision(
-    classifier: keras.Model, gpus: list[dict[str, Any]], trial_shape: Shape | None = None
+    classifier: keras.Model, gpus: list[dict[str, Any]], trial_shape: tuple[int, ...] | None = None
 ) -> str:
     """Of those that the classifier works in. See `training_in` for `trial_shape`."""
     fastest = _fastest_on_device(classifier, gpus)
@@ -61,7 +60,7 @@ def _fastest_on_device(classifier: keras.Model, gpus: list[dict[str, Any]]) -> s
 
 @contextlib.contextmanager
 def training_in(
-    classifier: keras.Model, precision: str, trial_shape: Shape | None = None
+    classifier: keras.Model, precision: str, trial_shape: tuple[int, ...] | None = None
 ) -> Iterator[None]:
     """Switches the classifier's layers to `precision`, except those that need float32.
 
@@ -91,7 +90,7 @@ def _switched(classifier: keras.Model, precision: str, kept: list[keras.Layer]) 
 
 
 def _layers_to_keep(
-    classifier: keras.Model, precision: str, trial_shape: Shape | None
+    classifier: keras.Model, precision: str, trial_shape: tuple[int, ...] | None
 ) -> list[keras.Layer] | None:
     """The fewest that must stay as they are; None if no choice works."""
     if precision == "float32":
