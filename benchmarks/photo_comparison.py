@@ -12,7 +12,6 @@ from typing import Any
 
 import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
 import keras
-import numpy as np
 from keras import ops
 
 from benchmarks.measurements import Results

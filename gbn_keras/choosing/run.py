@@ -25,7 +25,7 @@ FEW_IMAGES = 1000
 # Validating an image costs as much as training on it 15 times, which a short run cannot spare.
 VALIDATED_PER_MINUTE, FEWEST_VALIDATED, MOST_VALIDATED = 8, 32, 128
 # If time allows: enough epochs for this many steps, within these bounds.
-STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 1000, 10, 100
+STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 600, 5, 100
 # Test images to attack: the most within a budget, and the number without one.
 MOST_EXAMPLES, EXAMPLES = 1000, 100
 ONE_GRADIENT = ("fast", "gbn-fast")
