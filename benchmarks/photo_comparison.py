@@ -1,6 +1,6 @@
 """Gates against plain BN on photos, at the same steps, on held-out training images.
 
-    python -m benchmarks.photo_comparison flowers/ --size 48 --epochs 6 --judged 500
+    python -m benchmarks.photo_comparison flowers/ --size 48 --epochs 5 --judged 200
 
 It decides the automatic method, so it reads no test image. Each seed holds out other images.
 """
@@ -22,7 +22,7 @@ from training.data import Split, hold_out, load_data, stratified_sample
 from training.data.batches import batches
 from training.runs.precision import fastest_precision, training_in
 
-BATCH, ATTACK_STEPS = 64, 10
+BATCH = 64
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "plain BN": ("fast", {}),
     "gated": ("gbn-fast", {}),
@@ -68,21 +68,14 @@ def trained(variant: str, train: Split, classes: int, epochs: int, seed: int) ->
 
 
 def judged(classifier: keras.Model, held: Split) -> dict[str, float]:
-    """Two short attacks in linf and two in l1. The second steers the gates, if there are any."""
+    """By `quick`, which attacks gates too. At these radii, l2 hardly adds to linf and l1."""
     x, y = held.images(slice(None)), held.labels
     alive = classifier.predict(x, BATCH, verbose=0).argmax(1) == y
     figures, radii = {"clean": float(alive.mean())}, gbn.ThreatModel.for_images(x.shape[1:]).radii
     for norm in ("linf", "l1"):
-        shared: Any = {"steps": ATTACK_STEPS, "shrink": False, "batch_size": BATCH}
-        ball = norm, radii[norm]
-        second = (
-            gbn.attacks.SoftGates(*ball, temperatures=(4.0,), **shared)
-            if gated_layers(classifier)
-            else gbn.attacks.APGD(*ball, **shared)
-        )
-        for attack in (gbn.attacks.APGD(*ball, random_start=False, **shared), second):
-            found = attack(classifier, x[alive], y[alive])
-            alive[alive] = classifier.predict(found, BATCH, verbose=0).argmax(1) == y[alive]
+        threat = gbn.ThreatModel(**{norm: radii[norm]})
+        report = gbn.evaluate(classifier, x[alive], y[alive], threat, "quick", batch_size=BATCH)
+        alive[alive] = report.survives[norm]
     return figures | {"union": float(alive.mean())}
 
 

@@ -35,6 +35,8 @@ ADAM = {
     "photos": {"learning_rate": 0.008, "weight_decay": 0.05},
     "digits": {"learning_rate": 0.005},
 }
+# Few photos are soon learned by heart, so the decay of their short epochs is raised.
+DECAY_AN_EPOCH, MOST_DECAY = 16, 0.4
 # The usual values, which have not been tuned.
 SGD = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.0005}
 # One of its predictions is dear.
@@ -137,12 +139,17 @@ def _optimization(seen: Sighting, keys: Keys) -> Keys:
     is_large = are_large(training_threat(keys), seen.images.shape[1:])
     count = min(len(seen.labels), keys.get("train_examples", math.inf))
     batch_size = keys.get("batch_size", 32 if count < FEW_IMAGES else 64)
-    epochs = min(max(STEPS // math.ceil(count / batch_size), FEWEST_EPOCHS), MOST_EPOCHS)
+    steps = math.ceil(count / batch_size)
+    epochs = min(max(STEPS // steps, FEWEST_EPOCHS), MOST_EPOCHS)
     chosen = {"batch_size": batch_size, "epochs": epochs, "schedule": "one-cycle"}
     if keys["method"] not in ONE_GRADIENT:
         chosen["warmup_epochs"] = min(1.0, keys.get("epochs", epochs) / 3)
-    is_sgd = keys.get("optimizer") == "sgd"
-    return chosen | (SGD if is_sgd else ADAM["digits" if is_large else "photos"])
+    if keys.get("optimizer") == "sgd":
+        return chosen | SGD
+    if is_large:
+        return chosen | ADAM["digits"]
+    decay = min(max(DECAY_AN_EPOCH / steps, ADAM["photos"]["weight_decay"]), MOST_DECAY)
+    return chosen | ADAM["photos"] | {"weight_decay": round(decay, 2)}
 
 
 def _evaluation(keys: Keys) -> Keys:
