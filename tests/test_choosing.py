@@ -203,3 +203,20 @@ def test_a_new_last_layer_gives_logits_of_the_old_features(head):
     new, images = with_new_last_layer(old, 5), batch(shape=(8, 8, 3))[0]
     features, (kernel, bias) = np.reshape(old.layers[0](images), (12, -1)), new.get_weights()[-2:]
     np.testing.assert_allclose(new(images), features @ kernel.reshape(-1, 5) + bias, atol=1e-5)
+
+
+def test_a_last_layer_behind_which_a_function_stays_is_not_replaced():
+    images = keras.Input((4,))
+    old = keras.Model(images, keras.ops.softmax(layers.Dense(3)(images)))
+    with pytest.raises(gbn.InputError, match="Give it a last layer with 5"):
+        with_new_last_layer(old, 5)
+
+
+def test_frozen_gated_layers_train_the_network_that_infers():
+    classifier, (images, labels) = gated_net(3), batch()
+    classifier.layers[2].beta.assign(np.arange(24).reshape(3, 8) / 8)
+    classifier.layers[2].trainable = False
+    expected = keras.losses.sparse_categorical_crossentropy(labels, classifier(images), True)
+    model = compiled(classifier, "auto", gbn.ThreatModel(linf=1e-7))
+    loss = model.train_on_batch(images, labels, return_dict=True)["loss"]
+    assert loss == pytest.approx(np.mean(expected), abs=1e-4)

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from export.arguments import import_modules
 from export.loading import LoadedModel
-from gbn_core.pixels import RESIZE_RULES, WHOLE_IMAGE
 from training.cluster import Cluster
-from training.data import Data, describe_data, load_data, require_test, stratified_sample
-from training.data.split import ImageShape
-from training.model_data import data_for
+from training.data import Data, stratified_sample
 from training.recipes import Recipe, left_to_the_clock
 from training.recipes.schema import is_drawn
 from training.recipes.validation import validated
+from training.recipes.variants import keys_for
+from training.run_data import data_of
 
 if TYPE_CHECKING:
     from gbn_keras.choosing.run import Sighting
@@ -32,8 +31,12 @@ def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Rec
     from gbn_keras.choosing.run import method_settings, settings_for
 
     seen = _sighting(data, start, cluster)
-    given = {key: value for key, value in recipe.stated().items() if key not in recipe.auto_keys}
-    keys = settings_for(seen, given) if recipe.choose else method_settings(seen, given) | given
+    fill = settings_for if recipe.choose else method_settings
+    given = recipe.stated("with_method", *recipe.auto_keys)
+    keys = fill(seen, given) | given
+    if table := keys_for(recipe, keys["method"]):
+        given |= table
+        keys = fill(seen, given) | given
     if recipe.choose and not recipe.radii and are_two_valued(seen.images):
         cluster.say("The images are nearly black and white, like digits, and get MNIST's radii.")
     keys |= {"choose": False, "resize": data.resize_rule, "image_size": list(data.image_shape[:2])}
@@ -44,30 +47,6 @@ def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Rec
     fitted = {*(recipe.to_fit or ()), *({"validate_every"} - keys.keys())}
     whole = whole.model_copy(update={"to_fit": sorted(fitted)})
     return whole if recipe.minutes else left_to_the_clock(whole, given), data
-
-
-def data_of(recipe: Recipe, start: LoadedModel | None, cluster: Cluster) -> Data:
-    """Reads a run's data, and says what it found."""
-
-    def choose_size(stored: ImageShape) -> tuple[int, int]:
-        from gbn_keras.choosing.run import image_size_for
-
-        return image_size_for(stored, bool(cluster.gpu_details()))
-
-    resize: str | None = recipe.resize
-    if recipe.choose and not resize:
-        own = start.metadata.resize_rule if start else None
-        resize = own if own in RESIZE_RULES else WHOLE_IMAGE
-    options: dict[str, Any] = {"resize": resize, "rules": recipe.data_rules}
-    if start is None and recipe.choose and not recipe.image_size:
-        data = load_data(recipe.data, choose_size=choose_size, **options)
-    else:
-        # A run of the first releases took the starting model's classes, even those that it lacked.
-        options["own_classes"] = recipe.data_rules > 1
-        data = data_for(recipe.data, recipe.image_size, start, **options)
-    cluster.say(f"Data: {recipe.data}\n{describe_data(data)}")
-    require_test(data)
-    return data
 
 
 def _starting_model(recipe: Recipe, imports: list[str]) -> LoadedModel:

@@ -1,5 +1,6 @@
 """Loads data the way that an existing model needs it."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -15,7 +16,7 @@ from gbn_core.pixels import FULL_DECODE_CROP, STORED_RESIZE_RULES
 from gbn_core.source import Shape
 from training.data import Data, load_data
 from training.data.classes import placeholder_names
-from training.data.split import ImageShape
+from training.data.split import ImageShape, Split
 
 
 def image_shape_for(model: LoadedModel) -> Shape:
@@ -81,15 +82,34 @@ def data_for(
         return load((size[0], size[1]) if size else None)
     known = model.metadata.class_names
     load = functools.partial(load, class_names=None if own_classes else known)
+    by_name = model.metadata.resize_rule == FULL_DECODE_CROP
     if not need_train:
         # The test images, and their brightness, are then those of the model's own run.
-        by_name = model.metadata.resize_rule == FULL_DECODE_CROP
         load = functools.partial(load, bit_depth=model.metadata.bit_depth, splits_by_name=by_name)
     data = load(size_for(model, size), channels=image_shape_for(model)[2])
     if _flat_values(model) not in (None, math.prod(data.image_shape)):
         height, width, channels = file_shape_for(model, size)
         data = load((height, width), channels=channels)
+    if not need_train and rules > 1 and by_name and data.test.names is not None:
+        with contextlib.suppress(InputError):  # Then that release cannot have trained on it.
+            data = _without_training_files(data, load(data.image_shape[:2], rules=1).test)
     return _following(data, tuple(known)) if own_classes and known else data
+
+
+def _without_training_files(data: Data, first_test: Split) -> Data:
+    """The first release saw no split in some layouts, and trained on most of their test files."""
+    assert first_test.names is not None
+    trained = set(first_test.names.tolist()) - set(first_test.file_names())
+    is_unseen = np.array([name not in trained for name in data.test.file_names()], bool)
+    reason = "a training image as the model's release split this data"
+    left_out = dict.fromkeys(data.test.take(np.flatnonzero(~is_unseen)).file_names(), reason)
+    fault = None if is_unseen.any() else f"Every test image is {reason}. Give other images."
+    return replace(
+        data,
+        test=data.test.take(np.flatnonzero(is_unseen)),
+        left_out=data.left_out | left_out,
+        test_fault=data.test_fault or fault,
+    )
 
 
 def _following(data: Data, known: tuple[str, ...]) -> Data:

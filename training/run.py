@@ -20,6 +20,7 @@ from training.cluster import Cluster
 from training.recipes import (
     Recipe,
     from_toml,
+    overridden,
     packaged_names,
     sweep_runs,
     to_toml,
@@ -27,6 +28,7 @@ from training.recipes import (
 from training.recipes.schema import ARCHITECTURES, BACKBONES, NORMS, PRECISIONS
 from training.runs.folder import (
     claimed,
+    has_run,
     recipe_for,
     refuse_if_taken,
     remaining,
@@ -36,6 +38,7 @@ from training.runs.folder import (
 if TYPE_CHECKING:
     from training.data import Data
 
+SWEEP_EXAMPLES = 100
 TERMS_OF_A_REPORT = ("data", "image_size", *NORMS, "suite", "examples")
 
 
@@ -174,7 +177,8 @@ def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -
     for number, (name, wanted) in enumerate(runs.items(), 1):
         cluster.say(f"Run {number}/{len(runs)}: {name}")
         # Runs can be compared only on the same test images, so no budget may cut those.
-        wanted = wanted.model_copy(update={"examples": wanted.examples})
+        if "examples" not in wanted.stated() and not has_run(folder / name):
+            wanted = overridden(wanted, {"examples": SWEEP_EXAMPLES})
         choose = functools.partial(remaining, folder / name, wanted)
         try:
             with _agreed(folder / name, cluster, True, choose, imports) as (pending, data):
@@ -196,7 +200,7 @@ def _train(
     began: float,
     data: "Data | None",
 ) -> None:
-    from training.choices import data_of
+    from training.run_data import data_of
 
     # Where it can, bad data is refused before TensorFlow takes its seconds to load.
     is_fine_tuning = Path(recipe.model).is_absolute() or is_pretrained(recipe.model)

@@ -26,6 +26,7 @@ from gbn_keras.fitting.objective import class_numbers, only_item, require_traina
 from gbn_keras.fitting.rate_watch import watching_the_rate
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
 from gbn_keras.fitting.trainee import adapter_for, image_shape_of
+from gbn_keras.fitting.tying import require_tieable
 from gbn_keras.inputs import as_array, unit_range
 from gbn_keras.layers.anatomy import anatomy_of
 from gbn_keras.layers.inspection import all_layers, gated_layers
@@ -138,6 +139,8 @@ class AdversarialModel(backend.Trainer):
         method, name = self.method, type(self.method).__name__
         needed = method.num_domains(self.threat)
         found = {layer.num_domains for layer in gated_layers(self.classifier)}
+        if method.tied_share:
+            require_tieable(self.classifier)
         if method.normalization != "gbn" and method.tied_share == 1:
             found = set()
         if found - {needed} or (method.normalization == "gbn" and not found):

@@ -84,7 +84,10 @@ def training_pass(
     branches = tying.branches_of(model, domains)
     with routing(branches, record_gates=is_gated) as gates, fast_training(model.classifier):
         gates.remix = tying.mixture_of(model, step)
-        return step.learner.forward(images, training=True), gates
+        logits = step.learner.forward(images, training=True)
+    if not is_gated:  # Frozen gates may have run, and have nothing to learn.
+        gates.gate_logits.clear()
+    return logits, gates
 
 
 def _update(model: Any, step: Step, loss_and_extra: Callable[[], Any]) -> tuple[Tensor, Any]:

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
 
+from gbn_core.errors import InputError
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.inspection import gated_layers
 from gbn_keras.methods.step import Step
@@ -17,8 +19,19 @@ def _is_tied(model: Any) -> Tensor:
 
 
 def branches_of(model: Any, domains: Tensor) -> Tensor:
-    """While they are tied, every example takes the first."""
-    return ops.where(_is_tied(model), 0, domains) if model.method.tied_share else domains
+    """While they are tied, every example takes the first. Frozen ones stay with their gates."""
+    if not model.method.tied_share:
+        return domains
+    is_frozen = not any(layer.trainable for layer in gated_layers(model.classifier))
+    return None if is_frozen else ops.where(_is_tied(model), 0, domains)
+
+
+def require_tieable(classifier: keras.Model) -> None:
+    if len({layer.trainable for layer in gated_layers(classifier)}) > 1:
+        raise InputError(
+            "The branches of the gated layers are to train as one, and some of those layers are "
+            "frozen. Freeze all of them or none, or name a gated method."
+        )
 
 
 def mixture_of(model: Any, step: Step) -> Callable[[Tensor, Tensor], Tensor]:

@@ -97,11 +97,28 @@ def test_a_recipe_of_format_1_keeps_its_defaults_and_its_run_keeps_its_data_rule
     path.write_text('format = 1\nmethod = "ramp"\n')
     again, fresh = (recipe_for(each, str(path), {}) for each in (tmp_path, tmp_path / "new"))
     assert (again.data_rules, fresh.data_rules) == (1, 2)
+    assert again.resize == "center-crop-bilinear" and assembly.make_method(again).projection
     for recipe in (again, fresh):
-        assert (recipe.linf, recipe.suite, recipe.resize) == (0.3, "quick", "center-crop-bilinear")
-        assert assembly.make_method(recipe).projection and not recipe.is_open
+        assert (recipe.linf, recipe.suite, recipe.is_open) == (0.3, "quick", False)
     store_recipe(tmp_path, again)
     assert recipe_for(tmp_path, None, {}) == again
+
+
+def test_the_later_runs_of_a_sweep_of_format_1_keep_its_data_rules(tmp_path):
+    path = tmp_path / "config.toml"
+    path.write_text('format = 1\n[sweep]\nmethod = ["avg", "ramp"]\n')
+    name, planned = sweep_runs(recipe_for(tmp_path, str(path), {})).popitem()
+    pending = remaining(tmp_path / name, planned)
+    assert pending.data_rules == 1 and assembly.make_method(pending).projection
+
+
+def test_the_table_of_a_chosen_method_applies_and_flags_win_over_it(tmp_path):
+    data, path = folder_of(tmp_path, (8, 8, 3)), tmp_path / "recipe.toml"
+    path.write_text('epochs = 2\n[with_method."fast gbn-fast"]\nepochs = 7\ncrop = 3\n')
+    recipe = choice(data, str(path), crop=0)
+    assert (recipe.epochs, recipe.crop, recipe.with_method) == (7, 0, None)
+    store_recipe(tmp_path, recipe)
+    assert recipe_for(tmp_path, str(path), {"data": data, "crop": 0}) == recipe
 
 
 def test_a_model_of_other_classes_gets_a_new_last_layer_and_keeps_the_rest(tmp_path):

@@ -98,8 +98,10 @@ def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
     """
     flags = {name: value for name, value in flags.items() if value is not None}
     tables = {}
-    if swept := "method" not in flags and (recipe.sweep or {}).get("method"):
-        # Each run of the sweep takes its table later, so the flags go into the tables now.
+    is_auto = flags.get("method", recipe.method) == "auto"
+    swept = "method" not in flags and (recipe.sweep or {}).get("method")
+    if swept := [*(swept or ()), *(named_methods(recipe) if is_auto else ())]:
+        # A run whose method is swept or chosen takes its table later, so the flags go into them.
         tables = {
             method: overridden(recipe, flags | {"method": method}).model_dump(
                 include=set(own), exclude_none=True

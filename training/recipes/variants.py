@@ -18,6 +18,8 @@ def keys_for(recipe: Recipe, method: Any) -> dict[str, Any]:
 
 def variant_for(recipe: Recipe, method: Any) -> Recipe:
     """The recipe as it stands for that method, without the tables."""
+    if method == "auto":  # The tables wait for the choice.
+        return recipe.model_copy(update={"method": method})
     own = keys_for(recipe, method)
     if fixed := own.keys() & _FIXED:
         raise InputError(f"with_method cannot change {min(fixed)}. Give it outside the tables.")

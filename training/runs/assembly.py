@@ -21,6 +21,7 @@ from gbn_keras.models.backbones import STAGES
 from training.data import Data
 from training.data.classes import placeholder_names
 from training.recipes import Recipe
+from training.recipes.migration import method_options_of
 from training.recipes.schema import BACKBONES, GENERATIVE, is_drawn
 
 _METHOD_KEYS = {field.name for field in dataclasses.fields(Method)}
@@ -32,14 +33,15 @@ def make_method(recipe: Recipe) -> Method:
     own = {
         field.name: field for field in dataclasses.fields(kind) if field.name not in _METHOD_KEYS
     }
-    options: dict[str, Any] = dict(recipe.method_options)
+    options = method_options_of(recipe)
     for name, value in options.items():
         if name not in own:
             raise InputError(
                 f"The method {recipe.method} has no option `{name}`. Its method_options are: "
                 f"{', '.join(own) or 'none'}."
             )
-        default = True if name == "projection" else own[name].default
+        # An option that is chosen by default is a switch.
+        default = True if own[name].default is None else own[name].default
         if name == "feature_model":
             options[name] = keras_model(str(value)).function
         elif isinstance(value, str) or isinstance(value, bool) != isinstance(default, bool):

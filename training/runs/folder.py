@@ -11,6 +11,7 @@ from gbn_core.errors import InputError
 from training import folders
 from training.recipes import Recipe, from_toml, left_to_the_clock, overridden, read_recipe, to_toml
 from training.recipes.schema import NORMS
+from training.recipes.variants import keys_for
 
 CONFIG = "config.toml"
 # They improve from release to release, and a run keeps the version that it began with.
@@ -68,7 +69,7 @@ def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe 
         base = read_recipe(name or ("first-run" if is_bare else "default"))
     else:
         base = from_toml("", "an empty recipe")
-    wanted = overridden(base, flags)
+    wanted = overridden(base, flags | {"data_rules": 2})
     # A finished plan, as in a run's config.toml, is repeated and not made again.
     if wanted.to_fit is None or flags.get("minutes"):
         wanted = left_to_the_clock(wanted, flags)
@@ -78,16 +79,16 @@ def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe 
 def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     """`wanted`, if the folder's run agrees with it; None if that run is finished."""
     if not has_run(folder):
-        return wanted.model_copy(update={"data_rules": 2})
+        return wanted
     stored = stored_recipe(folder)
+    if wanted.method == "auto" != stored.method and not wanted.sweep:
+        wanted = wanted.model_copy(update={**keys_for(wanted, stored.method), "with_method": None})
     # What was chosen, or the machine settled, when the run began stays as it is.
     settled = _left_open(wanted)
-    if wanted.method in (stored.method, "auto"):
-        options = stored.method_options | wanted.method_options
-        wanted = wanted.model_copy(update={"method_options": options})
     settled += [key for key in wanted.to_fit or () if key not in (stored.to_fit or ())]
     to_fit = stored.to_fit if "to_fit" in settled else wanted.to_fit
-    to_fit = to_fit and [key for key in to_fit if key in (stored.to_fit or ())]
+    still_open = stored.to_fit or ()
+    to_fit = to_fit and [key for key in still_open if key in (*to_fit, "validate_every")]
     kept = {key: getattr(stored, key) for key in settled}
     # The defaults of a sweep that is still open must not come to look like its own keys.
     kept = {key: value for key, value in kept.items() if value != getattr(wanted, key)}

@@ -18,13 +18,13 @@ from gbn_keras.export.keras_file import save_keras
 from gbn_keras.export.writing import export_as
 from gbn_keras.layers.inspection import computing_in
 from training import folders
-from training.choices import data_of
 from training.cluster import Cluster
 from training.data import Data, Split, hold_out, left_out_table, stratified_sample
 from training.data.selection import attack_order
 from training.recipes import Recipe, from_toml, to_toml
 from training.recipes.schema import BACKBONES
 from training.reporting.assessment import Assessment, images_of
+from training.run_data import data_of
 from training.runs import assembly, checkpoints
 from training.runs.announcement import describe_forecast, describe_model
 from training.runs.budget import Forecast, examples_left

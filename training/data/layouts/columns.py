@@ -50,7 +50,7 @@ def row_labels(table: Table) -> list[Labels] | None:
     """Every label of each row, or None if the table has no labels at all."""
     split = _split_column(table)
     columns = [
-        Column(column.title, column.number, list(map(_label, column.cells)))
+        Column(column.title, column.number, _labels(column.cells))
         for column in table.others
         if column is not split
     ]
@@ -89,6 +89,13 @@ def _split_column(table: Table) -> Column | None:
         ):
             return column
     return None
+
+
+def _labels(cells: list[str]) -> list[str]:
+    """-1 marks a row without a label, unless it is the other class of 1."""
+    labels = list(map(_label, cells))
+    is_signed = set(labels) - {""} == {"-1", "1"}
+    return labels if is_signed else ["" if label == "-1" else label for label in labels]
 
 
 def _label(cell: str) -> str:

@@ -21,8 +21,10 @@ from training.data.layouts.names import (
     is_batch,
     is_container,
     is_plain_split,
+    means_masks,
     means_no_class,
     means_unlabelled,
+    role_of,
     split_name,
 )
 from training.data.layouts.reading import NO_LABEL, AmbiguousLayoutError, Part, Reading
@@ -57,11 +59,23 @@ def read_folders(request: Request, tree: FileTree) -> Reading:
     if not images:
         raise InputError(f"{request.source} has no images. {_USUAL_LAYOUT}")
     root = folder_tree(images)
+    _refuse_masks(request.source, root)
     copies = remove_copies(tree, root)
     reader = _Reader(request.source, set(map(folded, request.class_names or ())))
     reading = reader.read(root)
     reading.reasons |= copies
     return reading
+
+
+def _refuse_masks(source: str, root: Folder) -> None:
+    """Beside a folder that is only called images, masks would make an easy second class."""
+    for folder in root.walk():
+        masks = [each for each in folder.subfolders if means_masks(each.name)]
+        if masks and any(is_container(each.name) for each in folder.subfolders):
+            raise InputError(
+                f"In {source}, {masks[0].path} seems to hold segmentation masks, which are no "
+                "class. Move such folders away, and give each class a folder of its own."
+            )
 
 
 class _Reader:
@@ -205,6 +219,7 @@ class _Reader:
             return _classes(root)
         classes = f"the classes are {_names(root.subfolders)}"
         doubtful = [split.folder for split in splits if _is_no_class(split)]
+        doubtful += [f for f in others if role_of(f.name) == "unlabelled"]
         doubtful = [folder for folder in doubtful if not means_unlabelled(folder.name)]
         if doubtful and len(root.subfolders) > 2:
             raise AmbiguousLayoutError(

@@ -67,6 +67,11 @@ def is_batch(name: str) -> bool:
     return re.fullmatch(pattern, " ".join(words(name))) is not None
 
 
+def means_masks(name: str) -> bool:
+    pattern = "(seg(mentation)? ?)?(masks?|labels|annotations?|trimaps|gt|ground ?truth)"
+    return re.fullmatch(pattern, " ".join(words(name))) is not None
+
+
 def means_unlabelled(name: str) -> bool:
     return name.lower() in ("unlabeled", "unlabelled")
 

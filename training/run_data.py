@@ -1,0 +1,35 @@
+"""Reads the data of a run."""
+
+from typing import Any
+
+from export.loading import LoadedModel
+from gbn_core.pixels import RESIZE_RULES, WHOLE_IMAGE
+from training.cluster import Cluster
+from training.data import Data, describe_data, load_data, require_test
+from training.data.split import ImageShape
+from training.model_data import data_for
+from training.recipes import Recipe
+
+
+def data_of(recipe: Recipe, start: LoadedModel | None, cluster: Cluster) -> Data:
+    """It also says what it found."""
+
+    def choose_size(stored: ImageShape) -> tuple[int, int]:
+        from gbn_keras.choosing.run import image_size_for
+
+        return image_size_for(stored, bool(cluster.gpu_details()))
+
+    resize: str | None = recipe.resize
+    if recipe.choose and not resize:
+        own = start.metadata.resize_rule if start else None
+        resize = own if own in RESIZE_RULES else WHOLE_IMAGE
+    options: dict[str, Any] = {"resize": resize, "rules": recipe.data_rules}
+    if start is None and recipe.choose and not recipe.image_size:
+        data = load_data(recipe.data, choose_size=choose_size, **options)
+    else:
+        # A run of the first releases took the starting model's classes, even those that it lacked.
+        options["own_classes"] = recipe.data_rules > 1
+        data = data_for(recipe.data, recipe.image_size, start, **options)
+    cluster.say(f"Data: {recipe.data}\n{describe_data(data)}")
+    require_test(data)
+    return data
