@@ -69,6 +69,23 @@ def twins(runs: Json) -> str:
     return markdown_table(["Model", "Clean", *NORMS, "Union", "Union by seed"], rows)
 
 
+def photo_gates(runs: Json) -> str:
+    """From figures by `DATA/VARIANT/SEED`."""
+    groups: dict[tuple[str, ...], list[Json]] = {}
+    for key, figures in runs.items():
+        groups.setdefault(tuple(key.split("/")[:2]), []).append(figures)
+    rows = [
+        [
+            *names,
+            *(percent(*(run[key] for run in seeds)) for key in ("clean", "union")),
+            ", ".join(percent(run["union"]) for run in seeds),
+            f"{statistics.fmean(run['seconds'] for run in seeds):.0f}",
+        ]
+        for names, seeds in groups.items()
+    ]
+    return markdown_table(["Data", "Model", "Clean", "Union", "Union by seed", "Seconds"], rows)
+
+
 def short_attacks(found: Json) -> str:
     """From the images that `benchmarks.abs_row` left standing."""
     left = [set(found[f"{norm}/apgd"]) for norm in NORMS]
@@ -197,7 +214,7 @@ _OF_ONE_FILE: dict[str, Callable[[Json], str]] = {
         each.__name__: each
         for each in (
             twins, fixed_gates, gate_signal, dead_gate, strength, single_attacks,
-            hidden_gradients, frameworks, races, short_attacks,
+            hidden_gradients, frameworks, races, short_attacks, photo_gates,
         )
     },
 }  # fmt: skip

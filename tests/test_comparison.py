@@ -73,7 +73,7 @@ def test_equal_methods_differ_by_chance_alone_and_a_better_one_is_seen(seeds):
 @pytest.mark.slow
 def test_kept_weights_are_judged_again_without_training(tmp_path, monkeypatch, capsys):
     images, labels = batch(80, (16, 16, 1), 2)
-    np.savez(tmp_path / "d.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    np.savez(tmp_path / "d.npz", x_train=images, y_train=labels, x_test=1 - images, y_test=labels)
     monkeypatch.setattr(comparison, "VALIDATION_IMAGES", 4)
     monkeypatch.setattr(comparison, "RATES", [0.01])
     monkeypatch.setitem(comparison.OWN_ATTACKS, "vanilla", [{}])

@@ -53,7 +53,7 @@ def assert_same_outputs(first, second, images=IMAGES, **options):
 )
 def test_outputs_are_kept(options):
     model = plain()
-    converted = convert(model, **options)
+    converted = convert(model, gated_layers=None, **options)
     kinds = [type(layer) for layer in converted.layers]
     assert (
         kinds.count(ModeNormalization if "normalization" in options else GatedBatchNormalization)
@@ -64,7 +64,7 @@ def test_outputs_are_kept(options):
 
 def test_each_branch_trains_like_the_original():
     model = plain()
-    converted = convert(model, 3)
+    converted = convert(model, 3, gates="pooled")
     assert isinstance(converted, keras.Sequential)
     with routing(2):
         assert_same_outputs(model, converted, training=True)
@@ -95,7 +95,7 @@ def test_settings_are_kept(normalization):
         layers.BatchNormalization(center=False, gamma_regularizer="l1", **settings),
         layers.BatchNormalization(scale=False, beta_regularizer="l2", dtype="mixed_float16"),
     )
-    first, second = convert(model, normalization=normalization).layers
+    first, second = convert(model, gates="pooled", normalization=normalization).layers
     assert {name: getattr(first, name) for name in settings} == settings
     assert first.beta is None and isinstance(first.gamma.regularizer, keras.regularizers.L1)
     assert second.gamma is None and isinstance(second.beta.regularizer, keras.regularizers.L2)
@@ -137,7 +137,7 @@ def test_adapted_standardisation_and_a_custom_loss_do_no_harm():
 def test_a_keras_application_converts_and_saves(tmp_path):
     model = keras.applications.MobileNet((32, 32, 3), 0.25, weights=None, include_top=False)
     images = np.random.rand(2, 32, 32, 3).astype(np.float32)
-    convert(randomized(model)).save(tmp_path / "model.keras")
+    convert(randomized(model), gates="pooled").save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert len(gated_layers(loaded)) == 27
     assert_same_outputs(model, loaded, images)

@@ -104,7 +104,7 @@ def test_the_commands_parse_and_their_recipes_exist(monkeypatch):
         if script == "gbn-train":
             flags = {key: arguments.get(key) for key in Recipe.model_fields}
             recipe = overridden(read_recipe(arguments["recipe"] or "default"), flags)
-            assert recipe.method in gbn.methods.METHODS
+            assert recipe.method in ("auto", *gbn.methods.METHODS)
 
 
 def test_the_recipes_are_valid():

@@ -77,7 +77,7 @@ def stored(tmp_path_factory):
     """A gated LeNet in a run folder, exported by the command."""
     folder = tmp_path_factory.mktemp("run")
     keras.utils.set_random_seed(0)
-    classifier = with_distinct_branches(models.lenet(SHAPE, 3))
+    classifier = with_distinct_branches(models.lenet(SHAPE, 3, gates="pooled"))
     save_keras(classifier, folder / "model.keras", METADATA)
     flags = ["--onnx", f"{folder}/model.onnx", "--saved-model", f"{folder}/saved_model"]
     assert run.main([str(folder), *flags]) == 0

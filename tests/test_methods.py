@@ -322,7 +322,8 @@ def test_ramp_blends_a_clean_epoch_into_the_adversarial_one(tmp_path):
         return model
 
     start = dense_net(layers.BatchNormalization()).get_weights()
-    options = [methods.RAMP(steps=2, projection=False), methods.Vanilla(), methods.RAMP(steps=2)]
+    unblended, blended = (methods.RAMP(steps=2, projection=each) for each in (False, True))
+    options = [unblended, methods.Vanilla(), blended]
     models = [after_an_epoch(method) for method in options]
     for before, *ends, found in zip(
         start, *(each.classifier.get_weights() for each in models), strict=True

@@ -45,7 +45,7 @@ def test_architectures_have_their_published_sizes(name, shape, count, weights):
     ],
 )
 def test_small_oblong_images_train_every_layer(name, shape, options):
-    model = models.ARCHITECTURES[name](shape, 7, num_domains=3, **options)
+    model = models.ARCHITECTURES[name](shape, 7, num_domains=3, gated_layers=None, **options)
     with routing(2):
         logits = model(np.random.rand(2, *shape), training=True)
     assert logits.shape == (2, 7) and np.isfinite(logits).all()

@@ -178,4 +178,4 @@ def test_ramp_pairs_with_a_weight_of_five_and_blends_in_a_clean_step():
     for part in (slice(FIRST.size), slice(FIRST.size, None)):
         a, c = (adversarial - start)[part], (after_cross_entropy(IMAGES) - start)[part]
         blended.append(start[part] + a / 2 + max(0, unit(a, "l2") @ unit(c, "l2")) * c / 2)
-    assert_weights(trained("ramp", steps=1), np.concatenate(blended))
+    assert_weights(trained("ramp", steps=1, projection=True), np.concatenate(blended))

@@ -19,12 +19,14 @@ class Anatomy:
         branches: The numbers of branches that its gated layers have. Empty if it has none.
         has_noise_gate: Whether a gate looks at the images' finest detail.
         may_gain_gates: Whether it will be built or converted to suit the method.
+        must_gain_gates: Whether the user has said which gates it is to get.
         is_generative: Whether it is analysis by synthesis.
     """
 
     branches: frozenset[int] = frozenset()
     has_noise_gate: bool = False
     may_gain_gates: bool = False
+    must_gain_gates: bool = False
     is_generative: bool = False
 
 
@@ -41,7 +43,8 @@ def method_for(
         if fits or anatomy.may_gain_gates:
             return "gbn-hardened", {}
         return "avg", {"attack": "hardened", **plain}
-    if fits and anatomy.has_noise_gate:
+    # On photos, gates are behind plain BN. They are trained for whoever has asked for them.
+    if (fits and anatomy.has_noise_gate) or anatomy.must_gain_gates:
         return "gbn-fast", {}
     return "fast", plain
 

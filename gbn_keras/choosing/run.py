@@ -98,11 +98,12 @@ def method_settings(seen: Sighting, given: Keys) -> Keys:
     if "method" in given:
         return {}
     anatomy = seen.anatomy or Anatomy(may_gain_gates=given.get("batch_norm", True))
-    anatomy = replace(anatomy, is_generative=given.get("model") == SYNTHESIS["model"])
-    if anatomy.may_gain_gates and given.keys() & {"gates", "gated_layers", "gating"}:
-        # Whoever says which gates, wants some.
-        is_large = are_large(training_threat(given), seen.images.shape[1:])
-        return {"method": "gbn-hardened" if is_large else "gbn-fast"}
+    names_gates = bool(given.keys() & {"gates", "gated_layers", "gating"})
+    anatomy = replace(
+        anatomy,
+        must_gain_gates=anatomy.may_gain_gates and names_gates,
+        is_generative=given.get("model") == SYNTHESIS["model"],
+    )
     name, arguments = method_for(training_threat(given), seen.images.shape[1:], anatomy)
     return {"method": name, **arguments}
 

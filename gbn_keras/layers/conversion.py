@@ -109,7 +109,8 @@ def suited_gates(model: keras.Model, threat: ThreatModel | None, indices: GatedL
     chosen = choose_layers(inner, gated_layers_for("noise") if _is_auto(indices) else indices)
     # Behind a convention, or inside a nested model, a gate would not get the images in [0, 1].
     is_standardised = inner is not model and model.convention.stated.keys() - {"output", "returns"}
-    sees_images = not is_standardised and all(layer in inner.layers for layer in chosen)
+    nested = [each for layer in inner.layers for each in all_layers(layer)[1:]]
+    sees_images = not is_standardised and not any(layer in nested for layer in chosen)
     return gates_for(threat, tuple(inner.inputs[0].shape[1:]), sees_images)
 
 

@@ -19,7 +19,7 @@ def fake_run(folder, union, recipe=None, **changes):
     }  # fmt: skip
     (folder / "report.json").write_text(json.dumps(summary | changes))
     if recipe is not None:
-        (folder / "config.toml").write_text(recipe)
+        (folder / "config.toml").write_text(f"format = 1\n{recipe}")
         (folder / "history.csv").write_text("epoch,seconds\n1,50\n2,70\n")
     return str(folder)
 

@@ -317,7 +317,7 @@ def test_fine_tuning_starts_from_the_models_weights(tiny, tmp_path):
         (["--method", "pgd"], "--train-norms"),
         (["--model", "lenit"], "lenet"),
         (["--data", "./nowhere.npz"], "nowhere.npz"),
-        (["--image-size", "8x8"], "at least 16x16"),
+        (["--image-size", "8x8", "--model", "lenet"], "at least 16x16"),
         (["--epochs", "0"], "epochs"),
         (["--resume"], "no run"),
         (["nothing.toml"], "paper-mnist"),

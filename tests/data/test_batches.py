@@ -62,7 +62,8 @@ def test_augmentation_draws_every_shift_and_mirror_and_nothing_else():
     assert {x.tobytes() for x in images} == {x.tobytes() for x in [*shifts, *np.flip(shifts, 2)]}
 
 
-def test_damage_found_mid_epoch_is_named(tmp_path):
+def test_damage_found_mid_epoch_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("training.data.cache.MOST_BYTES", 0)
     save_folder(tmp_path, ["train/a/0.png", "train/b/0.png", "test/a/0.png"])
     train = load_data(str(tmp_path)).train
     (tmp_path / "train/b/0.png").write_text("junk")

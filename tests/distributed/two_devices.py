@@ -49,7 +49,10 @@ def a_synchronized_step_equals_one_device():
 def statistics_stay_equal_and_finite():
     for make, method in [
         (lambda: gated_net(2), gbn.methods.GBN(steps=2, averaging=0.5, schedule="cosine")),
-        (lambda: dense_net(layers.BatchNormalization()), gbn.methods.RAMP(steps=2)),
+        (
+            lambda: dense_net(layers.BatchNormalization()),
+            gbn.methods.RAMP(steps=2, projection=True),
+        ),
         (lambda: gated_net(2), gbn.methods.FastGBN()),
     ]:
         with STRATEGY.scope():

@@ -10,6 +10,6 @@ def pretrained(name: str) -> keras.Model:
 
     `"mnist"` takes 28x28x1 digits, light on dark, and was trained against l1 10, l2 2 and linf 0.3.
     `"mnist-1"` is its parent, which the first release called `"mnist"`.
-    `"cifar10"` takes 32x32x3 photos, and was trained against l1 12, l2 0.5 and linf 8/255.
+    `"cifar10"` takes 32x32x3 photos, and is judged at l1 12, l2 0.5 and linf 8/255.
     """
     return keras.saving.load_model(pretrained_file(name), compile=False)
