@@ -50,7 +50,8 @@ class Forecast:
             enough = candidate(min(ENOUGH_EPOCHS, recipe.epochs), recipe.train_examples)
             spare = self._usable(recipe) - self._training(enough)
             wanted = min(WANTED_EXAMPLES * self._attack_seconds, spare)
-            attacking = min(attacking, max(ATTACK_SHARE * self._usable(recipe), wanted, 0))
+            share = ATTACK_SHARE * usable_seconds(recipe) - self.attacks.setup
+            attacking = min(attacking, max(share, wanted, FEWEST_EXAMPLES * self._attack_seconds))
         allowed = self._usable(recipe) - attacking
         fewest = FEWEST_EPOCHS if "train_examples" in open_keys else 1
         while "epochs" in open_keys and best.epochs > fewest and self._training(best) > allowed:

@@ -26,6 +26,8 @@ GRADIENTS_PER_PASS = 0.45
 # Costs that no image count changes, in traces of one gradient, and in seconds.
 TRACES_PER_STAGE, SECONDS_PER_STAGE = 1.5, 1.0
 TRACES_TO_EXPORT, TRACES_TO_VALIDATE = 8.0, 6.0
+# However few the images, each stage meets about this many beyond its share.
+FEWEST_MET = 4.4
 SAVED_BYTES_PER_SECOND = 2e8
 
 
@@ -36,7 +38,7 @@ class AttackPace:
     Attributes:
         gradient: Of one image.
         trace: To compile a gradient.
-        setup: For the evaluation to compile its attacks and to write its report.
+        setup: What the evaluation takes for any number of images, compiling included.
         by_norm: For all attacks on an image that survives them.
     """
 
@@ -82,14 +84,19 @@ def attack_pace(classifier: keras.Model, recipe: Recipe, split: Split) -> Attack
     plan = plan_for(recipe.suite, threat, victim, victim, Symptoms())
     per_pass = GRADIENTS_PER_PASS * seconds / len(batch)
     by_norm = dict.fromkeys(recipe.radii, 0.0)
-    for stage, _ in plan.stages:
-        cost = sum(attack.cost(victim) for attack in stage.attacks)
-        by_norm[stage.norm] += per_pass * stage.share * cost
+    floor = 0.0
+    for stage in (stage for stage, _ in plan.stages if not stage.follows):
+        cost, share = (
+            per_pass * sum(each.cost(victim) for each in stage.attacks),
+            stage.patience or 1,
+        )
+        by_norm[stage.norm] += share * cost
+        floor += FEWEST_MET * (1 - share) * cost
     # Attacks that share a guide share its trace.
     traces = {
         getattr(attack, "guide", attack) for stage, _ in plan.stages for attack in stage.attacks
     }
-    setup = (len(traces) + 3) * (TRACES_PER_STAGE * trace + SECONDS_PER_STAGE)
+    setup = floor + (len(traces) + 3) * (TRACES_PER_STAGE * trace + SECONDS_PER_STAGE)
     return AttackPace(seconds / len(batch), trace, setup, by_norm)
 
 
