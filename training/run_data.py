@@ -1,11 +1,12 @@
 """Reads the data of a run."""
 
+from dataclasses import replace
 from typing import Any
 
 from export.loading import LoadedModel
 from gbn_core.pixels import RESIZE_RULES, WHOLE_IMAGE
 from training.cluster import Cluster
-from training.data import Data, describe_data, load_data, require_test
+from training.data import Data, describe_data, hold_out, load_data, require_test
 from training.data.split import ImageShape
 from training.model_data import data_for
 from training.recipes import Recipe
@@ -30,6 +31,20 @@ def data_of(recipe: Recipe, start: LoadedModel | None, cluster: Cluster) -> Data
         # A run of the first releases took the starting model's classes, even those that it lacked.
         options["own_classes"] = recipe.data_rules > 1
         data = data_for(recipe.data, recipe.image_size, start, **options)
+    if data.test_fault and len(data.test):
+        data = _with_a_test_of_our_own(data)
     cluster.say(f"Data: {recipe.data}\n{describe_data(data)}")
     require_test(data)
     return data
+
+
+def _with_a_test_of_our_own(data: Data) -> Data:
+    """In place of one that holds nothing but copies of training images, if there are enough."""
+    train, test = hold_out(data.train, data.train.count_different() // 5, seed=0)
+    if not len(train) or not len(test):
+        return data
+    note = (
+        f"All {len(data.test):,} test images are copies of training images, and are left out. "
+        "A fifth of the training images was set aside for testing instead."
+    )
+    return replace(data, train=train, test=test, notes=(*data.notes, note), test_fault=None)

@@ -2,13 +2,16 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
-from tests.data.helpers import save_folder
+from tests.data.helpers import noise, save_folder, save_npz
 from training.data import load_data
 from training.model_data import data_for
+from training.recipes import Recipe
+from training.run_data import data_of
 
 
 def fill(root, *folders):
@@ -58,3 +61,13 @@ def test_a_model_of_the_first_release_never_meets_the_files_that_it_trained_on(t
     tested = set(data_for(str(tmp_path), None, model, need_train=False).test.file_names())
     assert tested == set(load_data(str(tmp_path)).test.file_names()) - trained
     assert 0 < len(tested) < 40
+
+
+def test_a_run_whose_test_is_all_copies_sets_training_images_aside(tmp_path):
+    images, labels = noise(20, 6, 8, 3), np.arange(20) % 2
+    source = save_npz(tmp_path, x_train=images, y_train=labels, x_test=images, y_test=labels)
+    said = []
+    data = data_of(Recipe(data=source), None, SimpleNamespace(say=said.append))
+    train, test = ({x.tobytes() for x in s.images(slice(None))} for s in (data.train, data.test))
+    assert (len(train), len(test), len(train | test)) == (16, 4, 20)
+    assert "All 20 test images are copies" in said[0]
