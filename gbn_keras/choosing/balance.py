@@ -1,8 +1,12 @@
 """Unequal classes: when to balance them, and an epoch in which they are equal."""
 
+import statistics
+
 import numpy as np
 
 LARGEST_EQUAL_RATIO = 1.5
+# Of each image of a small class, in a whole run. Tuned on held-out training images.
+MOST_DRAWS, FEWEST_BALANCED_EPOCHS = 30, 3
 
 
 def are_unequal(labels: np.ndarray) -> bool:
@@ -19,6 +23,13 @@ def balanced_order(labels: np.ndarray, random: np.random.Generator) -> np.ndarra
     each = -(-len(labels) // len(classes))
     rows = [np.resize(random.permutation(np.flatnonzero(labels == one)), each) for one in classes]
     return random.permutation(np.concatenate(rows))[: len(labels)]
+
+
+def most_balanced_epochs(labels: np.ndarray) -> int:
+    """Beyond these, the smaller classes are learned by heart, and their new images are missed."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    draws_an_epoch = sizes.mean() / statistics.median_low(sizes)
+    return max(round(MOST_DRAWS / draws_an_epoch), FEWEST_BALANCED_EPOCHS)
 
 
 def rarest_first(labels: np.ndarray) -> np.ndarray:

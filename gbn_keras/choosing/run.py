@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gbn_keras.choosing.balance import are_unequal
+from gbn_keras.choosing.balance import are_unequal, most_balanced_epochs
 from gbn_keras.choosing.method import Anatomy, method_for
 from gbn_keras.choosing.mirroring import mirroring_keeps_classes
 from gbn_keras.choosing.radii import are_large, are_two_valued, threat_for
@@ -142,6 +142,8 @@ def _optimization(seen: Sighting, keys: Keys) -> Keys:
     batch_size = keys.get("batch_size", 32 if count < FEW_IMAGES else 64)
     steps = math.ceil(count / batch_size)
     epochs = min(max(STEPS // steps, FEWEST_EPOCHS), MOST_EPOCHS)
+    if keys["balance"]:
+        epochs = min(epochs, most_balanced_epochs(seen.labels))
     chosen = {"batch_size": batch_size, "epochs": epochs, "schedule": "one-cycle"}
     if keys["method"] not in ONE_GRADIENT:
         chosen["warmup_epochs"] = min(1.0, keys.get("epochs", epochs) / 3)

@@ -81,6 +81,12 @@ def test_unequal_classes_are_balanced(tmp_path):
     assert not choice(save_npz(tmp_path)).balance
 
 
+def test_a_rare_class_is_not_drawn_until_it_is_known_by_heart(tmp_path):
+    arrays = {"x_train": noise(100, 6, 8, 3), "y_train": np.arange(100) < 10, "y_test": np.ones(6)}
+    # An epoch draws each of its 10 images five times.
+    assert choice(save_npz(tmp_path, **arrays)).epochs == 30 / 5
+
+
 def test_a_recipes_missing_keys_are_chosen_as_missing_flags_are(tmp_path):
     data, path = folder_of(tmp_path, (40, 40, 3)), tmp_path / "recipe.toml"
     path.write_text('model = "resnet18"\nepochs = 2\n')
