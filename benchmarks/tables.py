@@ -29,6 +29,7 @@ _LABELS = {
     "pretrained-cifar10": '`pretrained("cifar10")`',
     "cifar10-twin": "Its plain twin",
     "flowers": "`gbn-train --data flowers/`",
+    "fashion": "`gbn-train --data fashion-mnist/ --examples 200`",
     "first-run": "`make run`",
     "paper-mnist": "`paper-mnist`, 28 epochs",
     "paper-mnist-own-attacks": "The same",
