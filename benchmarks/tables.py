@@ -30,6 +30,7 @@ _LABELS = {
     "cifar10-twin": "Its plain twin",
     "flowers": "`gbn-train --data flowers/`",
     "fashion": "`gbn-train --data fashion-mnist/ --examples 200`",
+    "hand-signs": "`gbn-train --data hand-signs.zip --examples 30`",
     "first-run": "`make run`",
     "paper-mnist": "`paper-mnist`, 28 epochs",
     "paper-mnist-own-attacks": "The same",
