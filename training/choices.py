@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 SEEN_OF_A_CLASS, MOST_SEEN_VALUES = 400, 2**25
 
 
-def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Recipe, Data | None]:
-    """The recipe with nothing left open, and its data if that had to be read."""
+def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Recipe, Data]:
+    """The recipe with nothing left open, and its data."""
     if cluster.size > 1:
         cluster.strategy  # noqa: B018  (machines must meet before TensorFlow does any work)
     start = None if is_drawn(recipe.model) else _starting_model(recipe, imports)
@@ -85,7 +85,8 @@ def _gates(
 
     if start is not None and (own := gated_layers(start.function)):
         return {"gating": own[0].gating} if recipe.choose and "gating" not in given else {}
-    if make_method(whole).normalization != "gbn" or not (recipe.choose or "gates" not in given):
+    are_settled = "gates" in given and not recipe.choose
+    if make_method(whole).normalization != "gbn" or are_settled:
         return {}
     threat, layers = ThreatModel(**whole.training_radii), given.get("gated_layers")
     gates = given.get("gates") or (

@@ -72,7 +72,7 @@ class Sighting:
 
 
 def image_size_for(stored: tuple[int, int, int], has_gpu: bool) -> tuple[int, int]:
-    """A square, which suits upright and wide photos alike. Nothing is enlarged."""
+    """Each side is cut down to what the device can afford. Nothing is enlarged."""
     if max(stored[:2]) <= SIDE[False]:
         return stored[:2]
     side = SIDE[has_gpu]

@@ -86,10 +86,8 @@ def attack_pace(classifier: keras.Model, recipe: Recipe, split: Split) -> Attack
     by_norm = dict.fromkeys(recipe.radii, 0.0)
     floor = 0.0
     for stage in (stage for stage, _ in plan.stages if not stage.follows):
-        cost, share = (
-            per_pass * sum(each.cost(victim) for each in stage.attacks),
-            stage.patience or 1,
-        )
+        cost = per_pass * sum(attack.cost(victim) for attack in stage.attacks)
+        share = stage.patience or 1
         by_norm[stage.norm] += share * cost
         floor += FEWEST_MET * (1 - share) * cost
     # Attacks that share a guide share its trace.
