@@ -52,7 +52,7 @@ strength: $(STAMP)-peers
 	$(BIN)/python -m benchmarks.strength $(ARGS)
 
 soak: $(STAMP)
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m tests.soak $(ARGS)
 
 $(STAMP): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gbn-keras needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -19,10 +19,10 @@ from benchmarks import plain_twin
 from benchmarks.comparison_table import comparison_table
 from benchmarks.measurements import Results
 from benchmarks.models import PAPER_THREAT
-from benchmarks.passes import passes_per_image
 from export.loading import load_model
 from gbn_core.destination import staged
 from gbn_keras.evaluation.suites import SUITES
+from tests.passes import passes_per_image
 from training import run
 from training.data import hold_out, load_data
 from training.recipes import Recipe, to_toml

@@ -15,9 +15,9 @@ from tabulate import tabulate
 
 import gbn_keras as gbn
 from benchmarks import models
-from benchmarks.linear import linear_problem
 from benchmarks.measurements import Results
 from gbn_keras.evaluation.suites import autoattack
+from tests.linear import linear_problem
 
 CONVEX_RADII = {"linf": 0.15, "l2": 1.0, "l1": 4.0}
 GATED_LIMITS = {"l1": 0.30, "l2": 0.31, "linf": 0.02}

@@ -6,9 +6,9 @@ import pytest
 from keras import layers
 
 import gbn_keras as gbn
-from benchmarks.linear import linear_classifier, linear_problem
 from gbn_keras import analysis
 from tests.helpers import THREAT, batch, classes, dense_net, gated_net, lengths, switch_model
+from tests.linear import linear_classifier, linear_problem
 
 SWITCH_THREAT = gbn.ThreatModel(linf=0.1)
 

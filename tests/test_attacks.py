@@ -11,10 +11,10 @@ from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient
 from keras import layers, ops
 
 import gbn_keras as gbn
-from benchmarks.linear import largest_gain, linear_classifier, linear_problem
 from gbn_keras import attacks
-from gbn_keras.attacks.victim import victim_of
+from gbn_keras.calling.classifier import victim_of
 from tests.helpers import ORDERS, SHAPE, THREAT, batch, classes, dense_net, lengths, switch_model
+from tests.linear import largest_gain, linear_classifier, linear_problem
 
 NORMS = list(ORDERS)
 

@@ -8,10 +8,9 @@ from keras import layers, ops
 from scipy import stats
 
 import gbn_keras as gbn
-from benchmarks.linear import linear_classifier, linear_problem
 from gbn_keras import attacks
 from gbn_keras.attacks.base import Outcome
-from gbn_keras.attacks.victim import victim_of
+from gbn_keras.calling.classifier import victim_of
 from gbn_keras.evaluation import suites
 from gbn_keras.evaluation.suites import Stage, Suite
 from tests.helpers import (
@@ -24,6 +23,7 @@ from tests.helpers import (
     lengths,
     switch_model,
 )
+from tests.linear import linear_classifier, linear_problem
 
 LINF = gbn.ThreatModel(linf=0.05)
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
-from benchmarks.linear import RADII, largest_gain, linear_classifier
 from gbn_core.errors import InputError
 from gbn_keras import methods
 from tests.helpers import batch, classes, compiled, lengths, switch_model
+from tests.linear import RADII, largest_gain, linear_classifier
 from tests.test_methods import made_by
 
 SHAPE, PIXELS = (8, 6, 1), 48

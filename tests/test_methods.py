@@ -9,8 +9,6 @@ from scipy import special
 
 import gbn_keras as gbn
 from benchmarks import plain_twin
-from benchmarks.linear import largest_gain, linear_classifier
-from benchmarks.passes import passes_per_image
 from gbn_keras import methods
 from gbn_keras.fitting.steps import make_step
 from gbn_keras.methods.pat import lpips_embedding
@@ -25,6 +23,8 @@ from tests.helpers import (
     gated_net,
     lengths,
 )
+from tests.linear import largest_gain, linear_classifier
+from tests.passes import passes_per_image
 from training.recipes import read_recipe
 from training.runs.assembly import make_method
 

@@ -5,10 +5,10 @@ import pytest
 from scipy import optimize
 
 import gbn_keras as gbn
-from benchmarks.linear import largest_gain
 from gbn_keras import backend
 from gbn_keras.threat import NORMS
 from tests.helpers import ORDERS, lengths
+from tests.linear import largest_gain
 
 pytestmark = pytest.mark.parametrize("norm", NORMS)
 

@@ -11,11 +11,11 @@ from keras import layers, ops
 from scipy import optimize, stats
 
 import gbn_keras as gbn
-from benchmarks.linear import largest_gain, linear_classifier
 from gbn_keras.evaluation import campaign, jobs
 from gbn_keras.evaluation.journal import Finding, InTurn
 from gbn_keras.evaluation.record import Record
 from tests.helpers import SHAPE, batch, classes, dense_net, lengths
+from tests.linear import largest_gain, linear_classifier
 
 LINF, THREAT = gbn.ThreatModel(linf=0.05), gbn.ThreatModel(l1=0.5, l2=0.2, linf=0.05)
 PIXELS = (batch(40)[0] * 255).round().astype("uint8")

@@ -5,8 +5,8 @@ import pytest
 
 import gbn_keras as gbn
 from benchmarks import hidden_gradients, models
-from benchmarks.linear import linear_problem
 from tests.helpers import REFERENCE, lengths, needs_reference
+from tests.linear import linear_problem
 
 
 @needs_reference

@@ -103,7 +103,7 @@ def _evaluate(
     arguments: argparse.Namespace, settings: Recipe, has_radii: bool, cluster: Cluster, began: float
 ) -> None:
     import gbn_keras as gbn
-    from gbn_keras.attacks.victim import victim_of
+    from gbn_keras.calling.classifier import victim_of
     from gbn_keras.evaluation.evaluate import Task, usual_threat
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels

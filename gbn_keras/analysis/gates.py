@@ -9,8 +9,8 @@ from keras import ops
 
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import checked_victim, require_gates
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.layers.routing import routing
 
 
@@ -23,7 +23,7 @@ def gate_confusion(classifier: keras.Model, examples: Mapping[str, Any]) -> dict
     return {name: _shares(*checked_victim(classifier, images)) for name, images in examples.items()}
 
 
-def _shares(victim: Victim, images: np.ndarray) -> np.ndarray:
+def _shares(victim: Classifier, images: np.ndarray) -> np.ndarray:
     require_gates(victim)
 
     def choices(points: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.attacks.losses import SAFE_LEAD
-from gbn_keras.attacks.victim import Victim, victim_of
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier, victim_of
 from gbn_keras.calling.wrapped import images_for
 from gbn_keras.inputs import as_floats, checked_labels
 from gbn_keras.threat import ThreatModel
@@ -35,13 +35,13 @@ class Course(NamedTuple):
         return float((self.broken_at == NEVER).mean())
 
 
-def checked_victim(classifier: keras.Model, images: Any) -> tuple[Victim, np.ndarray]:
+def checked_victim(classifier: keras.Model, images: Any) -> tuple[Classifier, np.ndarray]:
     """The victim, and the images flattened."""
     images = as_floats(images_for(classifier, images))
     return victim_of(classifier, images.shape[1:]), images.reshape(len(images), -1)
 
 
-def require_gates(victim: Victim) -> None:
+def require_gates(victim: Classifier) -> None:
     if victim.num_domains < 2:
         raise InputError("This analysis is about gates, and the classifier has none.")
 
@@ -110,7 +110,7 @@ class Probe:
         return Course(broken_at, pulled_inside(*ball, last))
 
 
-def _follower(attack: GradientAttack, victim: Victim) -> Any:
+def _follower(attack: GradientAttack, victim: Classifier) -> Any:
     def run(problem: Problem, seed: Tensor) -> tuple[Tensor, ...]:
         def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             index, state, broken_at, first_wrong, _ = loop

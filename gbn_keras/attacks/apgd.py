@@ -12,8 +12,8 @@ from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.attacks.iterative import likeliest_rivals
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import L1, Norm
 from gbn_keras.threat.solvers import row_sum
 
@@ -150,7 +150,7 @@ class TargetedAPGD(APGD):
 
     targets: int = 9
 
-    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
         return likeliest_rivals(logits, labels, self.targets)
 
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:

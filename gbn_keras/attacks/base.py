@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from gbn_core.errors import InputError, require_choice, require_count
-from gbn_keras.attacks.victim import Victim, victim_of
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier, victim_of
 from gbn_keras.calling.measuring import measuring
 from gbn_keras.calling.wrapped import as_classifier, images_for
 from gbn_keras.inputs import as_floats, checked_labels
@@ -133,10 +133,10 @@ class Attack(ABC):
 
     @abstractmethod
     def run(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
+        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
     ) -> Outcome:
         """Attacks checked, flattened images."""
 
     @abstractmethod
-    def cost(self, victim: Victim) -> float:
+    def cost(self, victim: Classifier) -> float:
         """Forward passes spent on an example that survives. A gradient counts as two more."""

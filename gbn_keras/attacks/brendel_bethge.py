@@ -10,7 +10,7 @@ from keras import ops
 
 from gbn_keras.attacks.base import Attack, OnProgress, Outcome
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 
 TRIES_TO_START = 40
 
@@ -39,11 +39,11 @@ class BrendelBethge(Attack):
             return 'needs foolbox: pip install "gbn-keras[foolbox]"'
         return None
 
-    def cost(self, victim: Victim) -> float:
+    def cost(self, victim: Classifier) -> float:
         return 3 * self.steps * self.restarts
 
     def run(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
+        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
     ) -> Outcome:
         random = np.random.default_rng(self.seed)
         found = images.copy()
@@ -69,7 +69,7 @@ class BrendelBethge(Attack):
         return Outcome(found, int((~ever_started).sum()))
 
     def _nearest_mistakes(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, starts: np.ndarray
+        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, starts: np.ndarray
     ) -> np.ndarray:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -89,7 +89,7 @@ class BrendelBethge(Attack):
 
 
 def _misclassified_starts(
-    victim: Victim, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
+    victim: Classifier, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     starts, has_start = images.copy(), np.zeros(len(images), bool)
     for attempt in range(TRIES_TO_START):

@@ -9,10 +9,10 @@ from keras import ops
 
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.adam import Adam, adam_direction, fresh_adam
-from gbn_keras.attacks.ascent import ascent
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor, fused
+from gbn_keras.gradients.ascent import ascent
 from gbn_keras.threat.solvers import row_sum
 
 PATIENCE = 200  # steps without a lower loss, after which a search ends

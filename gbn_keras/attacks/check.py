@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import NORMS
 
 
@@ -14,7 +14,7 @@ def distances(norm: str, found: np.ndarray, images: np.ndarray) -> np.ndarray:
 
 
 def is_adversarial(
-    victim: Victim,
+    victim: Classifier,
     norm: str,
     radius: float,
     images: np.ndarray,
@@ -25,7 +25,7 @@ def is_adversarial(
 
 
 def verdicts(
-    victim: Victim,
+    victim: Classifier,
     norm: str,
     radius: float,
     images: np.ndarray,

@@ -11,8 +11,6 @@ from gbn_keras.threat import Norm
 from gbn_keras.threat.solvers import bracket, row_max
 
 LEVELS = 255
-# Two float32 levels can lie this much further apart than their exact values.
-LEVEL_ROUNDING = 2e-7
 
 
 def snapped(points: np.ndarray) -> np.ndarray:

@@ -7,11 +7,11 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks import losses
-from gbn_keras.attacks.ascent import ascent
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.iterative import IterativeAttack, likeliest_rivals
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
+from gbn_keras.gradients.ascent import ascent
 from gbn_keras.threat import Norm
 from gbn_keras.threat.solvers import TINY, row_max, row_sum
 
@@ -42,7 +42,7 @@ class FAB(IterativeAttack):
     def passes_per_step(self) -> float:
         return 4
 
-    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
         return likeliest_rivals(logits, labels, self.targets)
 
     def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Network, Problem, Trial
 from gbn_keras.attacks.gate_aware import real_logits, softening
 from gbn_keras.attacks.iterative import IterativeAttack, likeliest_rivals
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.layers.routing import routing
 from gbn_keras.threat import L2, Norm
 from gbn_keras.threat.solvers import row_sum
@@ -55,7 +55,7 @@ class FMN(IterativeAttack):
     def iterations(self) -> int:
         return self.steps
 
-    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
         return likeliest_rivals(logits, labels, self.targets)
 
     def start(self, network: Network, problem: Problem, seed: Tensor) -> Approach:

@@ -12,8 +12,8 @@ from keras import ops
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.apgd import APGD
 from gbn_keras.attacks.base import Network, Problem
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.layers.routing import routing
 
 USUAL_LOGIT_SCALE = 4.0
@@ -25,7 +25,7 @@ class _ForEachBranch(APGD):
     access = "gate-aware"
     passes_per_step = 4
 
-    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
         return [np.full_like(labels, branch) for branch in range(victim.num_domains)]
 
 
@@ -108,7 +108,7 @@ class SoftGates(APGD):
     access = "gate-aware"
     passes_per_step = 4
 
-    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
         return [np.full_like(labels, run) for run in range(len(self.temperatures))]
 
     def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.gate_aware import real_logits, softening
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.layers.routing import routing
 
 UNTARGETED = -1
@@ -30,7 +30,7 @@ def aimed_loss(logits: Tensor, labels: Tensor, aims: Tensor) -> Tensor:
 
 
 def bearing(
-    victim: Victim,
+    victim: Classifier,
     guide: str,
     points: np.ndarray,
     labels: np.ndarray,

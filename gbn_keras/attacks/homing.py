@@ -21,8 +21,8 @@ from gbn_keras.attacks.eight_bit import on_levels
 from gbn_keras.attacks.guides import UNTARGETED, bearing
 from gbn_keras.attacks.iterative import likeliest_rivals
 from gbn_keras.attacks.padding import filled, in_few_sizes, padded_size
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import L1, L2, Norm
 from gbn_keras.threat.solvers import row_sum, without_nan
 
@@ -81,18 +81,18 @@ class Homing(Attack):
     def _passes_per_step(self) -> int:
         return self.samples * (4 if self.guide in ("soft-gates", "surrogate") else 3)
 
-    def cost(self, victim: Victim) -> float:
+    def cost(self, victim: Classifier) -> float:
         aims = sum(rank < victim.num_classes - 1 for rank in self.ranks) if self.ranks else 1
         return self.restarts * aims * (self.steps + 1) * self._passes_per_step
 
     def run(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
+        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
     ) -> Outcome:
         return self.search(victim, images, labels, np.full(len(images), self.radius), on_progress)
 
     def search(
         self,
-        victim: Victim,
+        victim: Classifier,
         images: np.ndarray,
         labels: np.ndarray,
         radii: np.ndarray,
@@ -128,7 +128,7 @@ class _Walk:
     def __init__(
         self,
         attack: Homing,
-        victim: Victim,
+        victim: Classifier,
         images: np.ndarray,
         labels: np.ndarray,
         radii: np.ndarray,

@@ -17,8 +17,8 @@ from gbn_keras.attacks.base import Attack, Network, OnProgress, Outcome, OutOfTi
 from gbn_keras.attacks.check import pulled_inside
 from gbn_keras.attacks.eight_bit import on_levels
 from gbn_keras.attacks.padding import padded_size
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import Norm
 
 
@@ -50,7 +50,7 @@ class IterativeAttack(Attack):
     ) -> tuple[Any, Trial]:
         """The next state, and a point that was tried. One outside the ball is ignored."""
 
-    def aims(self, victim: Victim, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
         """`Problem.aim` for each run of one restart."""
         return [np.zeros_like(labels)]
 
@@ -69,13 +69,13 @@ class IterativeAttack(Attack):
     def passes_per_step(self) -> float:
         return 3
 
-    def cost(self, victim: Victim) -> float:
+    def cost(self, victim: Classifier) -> float:
         example = np.zeros((1, victim.num_classes), "float32"), np.zeros(1, "int32")
         runs = self.restarts * len(self.aims(victim, *example))
         return runs * self.iterations * self.passes_per_step
 
     def run(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
+        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
     ) -> Outcome:
         return _Search(self, victim, images, labels, on_progress).run()
 
@@ -108,7 +108,7 @@ class _Search:
     def __init__(
         self,
         attack: IterativeAttack,
-        victim: Victim,
+        victim: Classifier,
         images: np.ndarray,
         labels: np.ndarray,
         on_progress: OnProgress,
@@ -201,11 +201,11 @@ def _take(structure: Any, rows: np.ndarray) -> Any:
     return keras.tree.map_structure(lambda values: ops.convert_to_numpy(values)[rows], structure)
 
 
-def _start_function(attack: IterativeAttack, victim: Victim) -> Any:
+def _start_function(attack: IterativeAttack, victim: Classifier) -> Any:
     return lambda problem, seed: attack.start(victim, problem, backend.fold_seed(seed, -1))
 
 
-def _advance_function(attack: IterativeAttack, victim: Victim) -> Any:
+def _advance_function(attack: IterativeAttack, victim: Classifier) -> Any:
     def is_done(state: Any, best: Best) -> Tensor:
         done = ops.logical_and(best.is_safely_wrong, attack.early_stop)
         given_up = attack.has_given_up(state)

@@ -12,18 +12,18 @@ from gbn_keras.attacks.check import distances
 from gbn_keras.attacks.eight_bit import on_levels
 from gbn_keras.attacks.homing import Donors, Homing
 from gbn_keras.attacks.padding import filled, in_few_sizes, padded_size
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import NORMS
 
 HALVINGS = 8
 MOST_TARGETS = 20
 
 
-def _logits(victim: Victim, points: np.ndarray) -> np.ndarray:
+def _logits(victim: Classifier, points: np.ndarray) -> np.ndarray:
     return victim.predict_logits(filled(points, padded_size(len(points))))[: len(points)]
 
 
-def _least_lead(victim: Victim, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _least_lead(victim: Classifier, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Safe from rounding, but small beside the margin of an image that is near the boundary."""
     logits = _logits(victim, images)
     safe = losses.SAFE_LEAD * np.abs(logits).max(1)
@@ -31,7 +31,7 @@ def _least_lead(victim: Victim, images: np.ndarray, labels: np.ndarray) -> np.nd
 
 
 def drawn_in(
-    victim: Victim, norm: str, images: np.ndarray, labels: np.ndarray, found: np.ndarray
+    victim: Classifier, norm: str, images: np.ndarray, labels: np.ndarray, found: np.ndarray
 ) -> np.ndarray:
     """The examples, each as far along the line to its image as it still fools the model."""
     nearest, lengths = found.copy(), distances(norm, found, images)[:, None]
@@ -87,11 +87,11 @@ class SmallestRadius(Attack):
             dataclasses.replace(base, steps=15, stride=0.5),
         ]
 
-    def cost(self, victim: Victim) -> float:
+    def cost(self, victim: Classifier) -> float:
         return self.rounds * sum(each.cost(victim) for each in self._attacks("model", 0))
 
     def run(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
+        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
     ) -> Outcome:
         best, high = images.copy(), np.full(len(images), np.inf)
         least = _least_lead(victim, images, labels)

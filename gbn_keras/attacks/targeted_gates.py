@@ -16,8 +16,8 @@ from gbn_keras.attacks import losses
 from gbn_keras.attacks.apgd import TargetedAPGD
 from gbn_keras.attacks.base import Network, OnProgress, Outcome, Problem
 from gbn_keras.attacks.gate_aware import USUAL_LOGIT_SCALE, real_logits, softening
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.layers.routing import Routing, routing
 
 
@@ -38,7 +38,7 @@ class GateEvasion(TargetedAPGD):
     access = "gate-aware"
 
     def run(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
+        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
     ) -> Outcome:
         if self.branch is not None:
             if self.branch not in range(victim.num_domains):
@@ -49,7 +49,7 @@ class GateEvasion(TargetedAPGD):
         aimed = dataclasses.replace(self, branch=self._branch_for_noise(victim, images))
         return aimed.run(victim, images, labels, on_progress)
 
-    def _branch_for_noise(self, victim: Victim, images: np.ndarray) -> int:
+    def _branch_for_noise(self, victim: Classifier, images: np.ndarray) -> int:
         geometry = self.geometry
 
         def choices(points: Tensor, radius: Tensor) -> Tensor:

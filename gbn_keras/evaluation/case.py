@@ -9,7 +9,7 @@ import numpy as np
 from gbn_keras.attacks.check import distances, verdicts
 from gbn_keras.attacks.eight_bit import snapped
 from gbn_keras.attacks.homing import Donors
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.journal import Finding
 from gbn_keras.evaluation.record import Example, Record, Smallest
@@ -21,7 +21,7 @@ MOST_DONORS, MOST_DONOR_VALUES = 512, 2**23
 class Case:
     """`judge` is the model whose answers decide."""
 
-    judge: Victim
+    judge: Classifier
     images: Images
     labels: np.ndarray
     record: Record

@@ -11,8 +11,8 @@ from gbn_core.errors import InputError, brief
 from gbn_core.source import in_pieces
 from gbn_keras.attacks.guides import UNTARGETED, bearing
 from gbn_keras.attacks.homing import Homing
-from gbn_keras.attacks.victim import Victim
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.working_copy import are_alike
 from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.identity import short_name
@@ -47,7 +47,7 @@ class Symptoms:
     can_smooth: bool = True
 
 
-def instability(victim: Victim, images: np.ndarray) -> str | None:
+def instability(victim: Classifier, images: np.ndarray) -> str | None:
     """`"random"`, `"batch"` if an image's output depends on its neighbours, or None."""
     images = np.resize(images, (STABILITY_EXAMPLES, images.shape[1]))
     first, *others = (victim.real_outputs(images) for _ in range(3))
@@ -106,7 +106,7 @@ def instability_warnings(instability: str | None, is_averaged: bool) -> list[str
     return warnings
 
 
-def surrogate_warnings(surrogate: Victim, case: Case) -> list[str]:
+def surrogate_warnings(surrogate: Classifier, case: Case) -> list[str]:
     rows = np.arange(min(PROBED_EXAMPLES, len(case.labels)))
     share = (surrogate.decisions(case.images[rows]) == case.labels[rows]).mean()
     if not _is_near_chance(share, surrogate.num_classes):
@@ -141,7 +141,7 @@ def absent_classes(labels: np.ndarray, num_classes: int) -> tuple[list[str], lis
     return [said], []
 
 
-def twin_warnings(judge: Victim, twin: Victim, images: np.ndarray) -> list[str]:
+def twin_warnings(judge: Classifier, twin: Classifier, images: np.ndarray) -> list[str]:
     """Compares logits, since any two good models agree on the labels of clean images."""
     images = images[:PROBED_EXAMPLES]
     noisy = 0.7 * images + 0.3 * np.resize(judge.probes, images.shape)
@@ -170,7 +170,9 @@ def twin_warnings(judge: Victim, twin: Victim, images: np.ndarray) -> list[str]:
     ]
 
 
-def symptoms_of(case: Case, victim: Victim, instability: str | None, may_detour: bool) -> Symptoms:
+def symptoms_of(
+    case: Case, victim: Classifier, instability: str | None, may_detour: bool
+) -> Symptoms:
     rows = np.flatnonzero(case.is_correct)[:MOST_GRADIENTS]
     is_random = may_detour and instability == "random"
     if not victim.is_differentiable or not len(rows):
@@ -207,7 +209,7 @@ def symptoms_of(case: Case, victim: Victim, instability: str | None, may_detour:
     return Symptoms(usable, is_flat, is_random, tuple(warnings), not failures.get("smoothed"))
 
 
-def _failure(case: Case, victim: Victim, guide: str, rows: np.ndarray, name: str) -> str | None:
+def _failure(case: Case, victim: Classifier, guide: str, rows: np.ndarray, name: str) -> str | None:
     """A detour is a guess about a graph, and may not fit it."""
 
     def attempt() -> str | None:
@@ -229,7 +231,7 @@ def _failure(case: Case, victim: Victim, guide: str, rows: np.ndarray, name: str
     return case.record.fact(f"{guide} on {name}", attempt)
 
 
-def _flat_gradients(case: Case, victim: Victim, rows: np.ndarray) -> dict[str, int]:
+def _flat_gradients(case: Case, victim: Classifier, rows: np.ndarray) -> dict[str, int]:
     def peak(batch: np.ndarray) -> np.ndarray:
         aims = np.full(len(batch), UNTARGETED, "int32")
         found = bearing(victim, "model", case.images[batch], case.labels[batch], aims, 0.0)
@@ -243,7 +245,7 @@ def _flat_gradients(case: Case, victim: Victim, rows: np.ndarray) -> dict[str, i
     }
 
 
-def _unbounded_survivors(case: Case, victim: Victim, rows: np.ndarray) -> int:
+def _unbounded_survivors(case: Case, victim: Classifier, rows: np.ndarray) -> int:
     attack = Homing("linf", 1.0, steps=50, start="noise", stride=0.15, restarts=2)
     victim = victim.limited_to(victim.batch_size)
     victim.is_eight_bit = False
@@ -289,7 +291,7 @@ def ranking_warnings(
     return [f"{message.format(', '.join(found))} {MASKING}" for message, found in findings.items()]
 
 
-def mean_routing(victim: Victim, batches: Iterable[np.ndarray]) -> list[list[float]]:
+def mean_routing(victim: Classifier, batches: Iterable[np.ndarray]) -> list[list[float]]:
     """Each gate's probabilities, averaged over the images."""
 
     def probabilities(points: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gbn_core.errors import InputError, require_choice, require_count
-from gbn_keras.attacks.victim import COMPARED_IMAGES, Victim, victim_of
+from gbn_keras.calling.classifier import COMPARED_IMAGES, Classifier, victim_of
 from gbn_keras.calling.measuring import measuring
 from gbn_keras.calling.wrapped import as_classifier, images_for
 from gbn_keras.evaluation import diagnosis, identity
@@ -179,10 +179,10 @@ class Task:
                 notes=[*clean_pass.notes(), *report.notes],
             )
 
-    def victims(self) -> tuple[Victim, Victim]:
+    def victims(self) -> tuple[Classifier, Classifier]:
         """The judge, and the model whose gates and gradients can be reached."""
 
-        def victim(classifier: Any) -> Victim:
+        def victim(classifier: Any) -> Classifier:
             found = victim_of(classifier, self.images.shape, self.batch_size)
             found.confirm_copy(self.images[:COMPARED_IMAGES].reshape(-1, *self.images.shape))
             found.is_eight_bit = bool(self.eight_bit)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from gbn_core.errors import InputError
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.record import Record
 
 COMPARED_IMAGES, COMPARED_OUTPUTS, RANDOM_PASSES = 8, 32, 16
 
 
-def short_name(victim: Victim) -> str:
+def short_name(victim: Classifier) -> str:
     """Tells one twin or surrogate from another."""
     outputs = np.array2string(
         victim.real_outputs(victim.probes[:2])[:, :COMPARED_OUTPUTS], precision=3
@@ -24,7 +24,7 @@ def short_name(victim: Victim) -> str:
 
 
 def claim(
-    record: Record, judge: Victim, images: Images, labels: np.ndarray, is_random: bool
+    record: Record, judge: Classifier, images: Images, labels: np.ndarray, is_random: bool
 ) -> None:
     """Enters the model and the images, or refuses a record that has others."""
     digests = [
@@ -49,7 +49,7 @@ def claim(
     record.add_images(digests)
 
 
-def _description(judge: Victim, images: np.ndarray, is_random: bool) -> dict[str, Any]:
+def _description(judge: Classifier, images: np.ndarray, is_random: bool) -> dict[str, Any]:
     convention = judge.real.summary()
     del convention["guessed"], convention["output"]
     points = np.concatenate([judge.probes[:6], images])

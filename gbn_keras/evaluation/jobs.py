@@ -12,7 +12,7 @@ from gbn_keras.attacks.base import OnProgress, Outcome, OutOfTime
 from gbn_keras.attacks.eight_bit import on_levels
 from gbn_keras.attacks.padding import in_few_sizes
 from gbn_keras.attacks.smallest import SmallestRadius, drawn_in
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.journal import Finding
 
@@ -42,7 +42,7 @@ class Job(NamedTuple):
     stage: str
     number: int
     attack: Attack
-    source: Victim
+    source: Classifier
     helper: str
     draws_in: bool
 

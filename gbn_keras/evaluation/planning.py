@@ -9,7 +9,7 @@ from gbn_keras.attacks import Attack, Square
 from gbn_keras.attacks.homing import Homing
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.attacks.smallest import SmallestRadius
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.diagnosis import Symptoms
 from gbn_keras.evaluation.identity import short_name
 from gbn_keras.evaluation.jobs import Job
@@ -50,8 +50,8 @@ class Plan:
 def plan_for(
     name: str,
     threat: ThreatModel,
-    judge: Victim,
-    inside: Victim,
+    judge: Classifier,
+    inside: Classifier,
     symptoms: Symptoms,
     curves: bool = False,
 ) -> Plan:
@@ -63,7 +63,7 @@ def plan_for(
     twin = "" if inside is judge else f"twin {short_name(inside)}"
     surrogate = "" if judge.surrogate is None else f"surrogate {short_name(judge.surrogate)}"
 
-    def add(stage: Stage, source: Victim) -> None:
+    def add(stage: Stage, source: Classifier) -> None:
         helper = " ".join(
             filter(None, [twin * (source is not judge), surrogate * _uses_surrogate(stage)])
         )
@@ -121,7 +121,7 @@ def _is_smoothed(stage: Stage) -> bool:
     return getattr(stage.attacks[0], "guide", "") == "smoothed"
 
 
-def _guides(inside: Victim, symptoms: Symptoms) -> tuple[str, ...]:
+def _guides(inside: Classifier, symptoms: Symptoms) -> tuple[str, ...]:
     own = ("model", *["smoothed"] * symptoms.can_smooth, *["soft-gates"] * (inside.num_domains > 1))
     borrowed = ["surrogate"] * (inside.surrogate is not None)
     return (*symptoms.detours, *borrowed, *(own if inside.is_differentiable else ()))
@@ -162,7 +162,7 @@ def _longer(square: Attack) -> Attack:
     return dataclasses.replace(square, queries=max(square.queries, 500))
 
 
-def _remark(plan: Plan, judge: Victim, inside: Victim, symptoms: Symptoms) -> None:
+def _remark(plan: Plan, judge: Classifier, inside: Classifier, symptoms: Symptoms) -> None:
     if plan.stages and not inside.is_differentiable:
         ran = (
             "black-box and transfer" if plan.suite.is_adaptive and judge.surrogate else "black-box"

@@ -9,7 +9,7 @@ from typing import Any
 from gbn_keras import attacks
 from gbn_keras.attacks import Attack
 from gbn_keras.attacks.homing import Homing
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 
 ONE_STEP = "one-step"
 
@@ -60,7 +60,7 @@ class Suite:
     """
 
     version: int
-    stages: Callable[[str, float, Victim], list[Stage]]
+    stages: Callable[[str, float, Classifier], list[Stage]]
     is_cascade: bool = True
     caveat: str | None = None
     is_adaptive: bool = False
@@ -70,7 +70,7 @@ def _stage(name: str, *members: Attack, most_examples: int | None = None) -> Sta
     return Stage(name, members, most_examples)
 
 
-def _papers_pgd(norm: str, radius: float, victim: Victim, restarts: int) -> Stage:
+def _papers_pgd(norm: str, radius: float, victim: Classifier, restarts: int) -> Stage:
     """Appendix D.1: MNIST's settings for grey images, CIFAR-10's for colour."""
     if victim.image_shape[-1] == 3:
         steps, parts = {"l1": (50, 12), "l2": (50, 10), "linf": (40, 10)}[norm]
@@ -97,7 +97,7 @@ def _one_step(norm: str, radius: float) -> Stage:
     return _stage(ONE_STEP, attacks.PGD(norm, radius, steps=1, random_start=False, early_stop=True))
 
 
-def _pgd(norm: str, radius: float, victim: Victim) -> list[Stage]:
+def _pgd(norm: str, radius: float, victim: Classifier) -> list[Stage]:
     return [_papers_pgd(norm, radius, victim, restarts=1)]
 
 
@@ -143,18 +143,18 @@ def _first_stages(norm: str, radius: float) -> list[Stage]:
     ]
 
 
-def _square(norm: str, radius: float, victim: Victim, alone: int, as_check: int) -> Stage:
+def _square(norm: str, radius: float, victim: Classifier, alone: int, as_check: int) -> Stage:
     """Its queries, where it is all there is, and where it only checks the gradients."""
     if not victim.is_differentiable:
         return _stage("square", attacks.Square(norm, radius, queries=alone))
     return Stage("square", (attacks.Square(norm, radius, queries=as_check),), patience=0.03)
 
 
-def _quick(norm: str, radius: float, victim: Victim) -> list[Stage]:
+def _quick(norm: str, radius: float, victim: Classifier) -> list[Stage]:
     return [*_first_stages(norm, radius), _square(norm, radius, victim, 500, 100)]
 
 
-def _standard(norm: str, radius: float, victim: Victim) -> list[Stage]:
+def _standard(norm: str, radius: float, victim: Classifier) -> list[Stage]:
     stage, wide = _homing(norm, radius), _WIDE[norm]
     smoothed, soft = (functools.partial(stage, guide=guide) for guide in ("smoothed", "soft-gates"))
 
@@ -237,7 +237,7 @@ def detour_stages(norm: str, radius: float, guide: str, is_thorough: bool) -> li
     return stages + more * is_thorough
 
 
-def _standard_4(norm: str, radius: float, victim: Victim) -> list[Stage]:
+def _standard_4(norm: str, radius: float, victim: Classifier) -> list[Stage]:
     first, *rest = autoattack(norm, radius)
     rest += [
         _stage("soft-gates", attacks.SoftGates(norm, radius)),
@@ -275,7 +275,7 @@ def _standard_4(norm: str, radius: float, victim: Victim) -> list[Stage]:
     return [first, _one_step(norm, radius), *rest]
 
 
-def _paper(norm: str, radius: float, victim: Victim) -> list[Stage]:
+def _paper(norm: str, radius: float, victim: Classifier) -> list[Stage]:
     stages = [_papers_pgd(norm, radius, victim, restarts=5)]
     if norm == "l1":
         stages += [_stage("bba", attacks.BrendelBethge(norm, radius, restarts=5), most_examples=50)]
@@ -301,7 +301,7 @@ def _paper(norm: str, radius: float, victim: Victim) -> list[Stage]:
     ]
 
 
-def _paper_in_full(norm: str, radius: float, victim: Victim) -> list[Stage]:
+def _paper_in_full(norm: str, radius: float, victim: Classifier) -> list[Stage]:
     return [dataclasses.replace(each, most_examples=None) for each in _paper(norm, radius, victim)]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gbn_keras.attacks.victim import Victim
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation import diagnosis
 from gbn_keras.evaluation.campaign import Campaign, Course
 from gbn_keras.evaluation.case import Case
@@ -39,7 +39,7 @@ class RecordedExamples(Mapping[str, np.ndarray]):
 
 
 def report_of(
-    campaign: Campaign, suite: str, threat: ThreatModel, inside: Victim, warnings: list[str]
+    campaign: Campaign, suite: str, threat: ThreatModel, inside: Classifier, warnings: list[str]
 ) -> Report:
     case, plan = campaign.case, campaign.plan
     radii = {norm: threat.radii[norm] for norm in campaign.courses}
@@ -163,7 +163,7 @@ def _notes(campaign: Campaign, courses: list[Course]) -> list[str]:
 
 
 def _routing(
-    case: Case, inside: Victim, radii: dict[str, float], broken: dict[str, np.ndarray]
+    case: Case, inside: Classifier, radii: dict[str, float], broken: dict[str, np.ndarray]
 ) -> dict[str, list[list[float]]]:
     def mean(norm: str | None, rows: np.ndarray) -> list[list[float]]:
         chunks = list(case.images.chunks(rows[:MOST_ROUTED]))

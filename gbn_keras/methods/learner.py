@@ -10,11 +10,11 @@ import keras
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks.ascent import ascent
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.adapter import Adapter
+from gbn_keras.gradients.ascent import ascent
 from gbn_keras.layers.fast_paths import fast_inference
 from gbn_keras.layers.fused_paths import fused_inference, pays_to_fuse
 from gbn_keras.layers.routing import routing

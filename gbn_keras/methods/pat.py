@@ -10,11 +10,11 @@ from keras import layers, ops
 from gbn_core.errors import InputError
 from gbn_core.layout import fits
 from gbn_keras import backend
-from gbn_keras.attacks.ascent import ascent
 from gbn_keras.attacks.losses import margin
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.adapter import Adapter
 from gbn_keras.calling.source import answer_from
+from gbn_keras.gradients.ascent import ascent
 from gbn_keras.inputs import expected_shape
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.memory import Memory

@@ -7,8 +7,8 @@ import signal
 import numpy as np
 import pytest
 
-from benchmarks.soak import matches
 from tests.commands.tools import finish, history, report, start, wait_for, weights, write_project
+from tests.soak import matches
 from training import run
 
 

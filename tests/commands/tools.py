@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from keras import layers
 
-from benchmarks.soak import matches
 from tests.helpers import ROOT, flat_weights
+from tests.soak import matches
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 

@@ -8,7 +8,6 @@ import pytest
 from keras import layers
 
 import gbn_keras as gbn
-from benchmarks.linear import linear_problem
 from tests.helpers import (
     SHAPE,
     FixedBatch,
@@ -20,6 +19,7 @@ from tests.helpers import (
     gated_net,
     switch_model,
 )
+from tests.linear import linear_problem
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="run by `make test-jax`")
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from gbn_keras import ThreatModel, backend
 from gbn_keras.attacks import losses
-from gbn_keras.attacks.victim import victim_of
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import victim_of
 from gbn_keras.evaluation.diagnosis import Symptoms
 from gbn_keras.evaluation.planning import plan_for
 from gbn_keras.fitting.steps import VALIDATION_STEPS

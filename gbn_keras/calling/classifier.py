@@ -14,23 +14,24 @@ from keras import ops
 from gbn_core.caller import BATCH_SIZE
 from gbn_core.source import in_pieces
 from gbn_keras import backend
-from gbn_keras.attacks.ascent import ascent
-from gbn_keras.attacks.eight_bit import LEVEL_ROUNDING
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.adapter import Adapter
 from gbn_keras.calling.keras_model import KerasSource
 from gbn_keras.calling.working_copy import WorkingCopy, are_alike
 from gbn_keras.calling.wrapped import parts_of
+from gbn_keras.gradients.ascent import ascent
 from gbn_keras.layers.inspection import gated_layers
 from gbn_keras.layers.routing import routing
 
 MOST_COMPILED_FUNCTIONS = 128
 COMPARED_IMAGES = 64
+# Two float32 levels can lie this much further apart than their exact values.
+LEVEL_ROUNDING = 2e-7
 
 _choosing = threading.Lock()
 
 
-class Victim:
+class Classifier:
     """Stands for a classifier, which the caller keeps alive.
 
     Attributes:
@@ -43,7 +44,7 @@ class Victim:
     """
 
     is_eight_bit, votes = False, 1
-    surrogate: "Victim | None" = None
+    surrogate: "Classifier | None" = None
 
     def __init__(self, classifier: Any, image_shape: tuple[int, ...], batch_size: int) -> None:
         self.image_shape = image_shape
@@ -96,7 +97,7 @@ class Victim:
             self._facts["detours"] = tuple(sorted(found, reverse=True))
         return self._facts["detours"]
 
-    def limited_to(self, batch_size: int) -> "Victim":
+    def limited_to(self, batch_size: int) -> "Classifier":
         """The same victim and compiled functions, under another `batch_size`."""
         limited = copy.copy(self)
         limited.real = copy.copy(self.real)
@@ -173,12 +174,14 @@ class Victim:
         return in_pieces(lambda *rows: ops.convert_to_numpy(run(*rows)), self.batch_size, *arrays)
 
 
-_victims: "weakref.WeakKeyDictionary[Any, tuple[Hashable, Victim]]" = weakref.WeakKeyDictionary()
+_victims: "weakref.WeakKeyDictionary[Any, tuple[Hashable, Classifier]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def victim_of(
     classifier: Any, image_shape: tuple[int, ...], batch_size: int = BATCH_SIZE
-) -> Victim:
+) -> Classifier:
     """The classifier's victim, whose compiled attacks last as long as the classifier does."""
 
     def structure() -> Hashable:
@@ -190,6 +193,6 @@ def victim_of(
 
     known, victim = _victims.get(classifier, (None, None))
     if victim is None or known != structure() or victim.limited_to(batch_size).is_stale():
-        victim = Victim(classifier, image_shape, batch_size)
+        victim = Classifier(classifier, image_shape, batch_size)
         _victims[classifier] = structure(), victim
     return victim.limited_to(batch_size)

@@ -1,0 +1,1 @@
+"""The gradients that attacks follow."""
