@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import os
 import threading
@@ -10,10 +11,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from gbn_core.endings import IMAGES, Ending, ending_of
 from gbn_core.errors import InputError
+from gbn_keras.backend import private
 from gbn_keras.backend.detours import applicable, detour, inlined, prepared_for  # noqa: F401
 from gbn_keras.backend.onednn import repair_kernel_gradients
 
@@ -60,13 +61,18 @@ def fused(function: Function) -> Function:
     though not on JAX, integers are fixed too.
     """
     compiled = tf.function(function, jit_compile=True, autograph=False)
-    # A trace for each norm and shape is meant, so TensorFlow's warning of retracing would mislead.
-    name = repr(function)  # The logger must not keep the function, which may hold a model.
-    tf.get_logger().addFilter(lambda record: name not in str(record.msg))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return compiled(*arguments)
+        # A trace for each norm and shape is meant, so a warning of retracing would mislead.
+        def is_about_others(record: logging.LogRecord) -> bool:
+            return repr(function) not in str(record.msg)
+
+        tf.get_logger().addFilter(is_about_others)
+        try:
+            return compiled(*arguments)
+        finally:
+            tf.get_logger().removeFilter(is_about_others)
 
     return call
 
@@ -87,7 +93,7 @@ def stored(values: tf.Tensor) -> tf.Tensor:
     """Inside `fused` only: computed once, where XLA would compute it again for each reader."""
 
     def barrier(values: tf.Tensor) -> tf.Tensor:
-        return tf.ensure_shape(xla.optimization_barrier(values)[0], values.shape)
+        return tf.ensure_shape(private.optimization_barrier(values), values.shape)
 
     return tf.custom_gradient(lambda at: (barrier(at), lambda upstream: upstream))(values)
 
@@ -276,9 +282,7 @@ def batch_normalization(
     features: tf.Tensor, gamma: Any, beta: Any, epsilon: float
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Normalizes images by their batch's moments in one kernel, and returns those moments too."""
-    outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-        features, gamma, beta, epsilon=epsilon
-    )
+    outputs, mean, variance = private.fused_batch_norm(features, gamma, beta, epsilon)
     # The kernel returns the unbiased variance, and Keras keeps the biased one.
     count = tf.cast(tf.reduce_prod(tf.shape(features)[:3]), "float32")
     return outputs, mean, variance * (count - 1) / count

@@ -1,20 +1,24 @@
-"""Goes around oneDNN's issue 6035, for every model in a process that imports this package.
+"""Goes around oneDNN's issue 6035, on the machines that have it.
 
-On a CPU without AVX-512, the kernel gradient of a strided 1x1 convolution on fewer than 8 channels
-writes past its workspace: it comes out wrong, or the process dies. Such a convolution reads only
-every n-th pixel, so it equals an unstrided one on those pixels, which oneDNN gets right.
+On an x86 CPU without AVX-512, the kernel gradient of a strided 1x1 convolution on fewer than 8
+channels writes past its workspace: it comes out wrong, or the process dies. Such a convolution
+reads only every n-th pixel, so it equals an unstrided one on those pixels, which oneDNN gets right.
 
-Importing this package turns oneDNN on, so the repair cannot be limited to our own layers.
-TensorFlow has no public way to replace a registered gradient; its gradient functions look these
-two operations up by name.
+TensorFlow leaves oneDNN off on many such CPUs, and importing this package turns it on. So the
+repair covers every model in the process, and not only our own work.
 """
 
 import functools
+import os
+import platform
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import gen_nn_ops
+
+from gbn_keras.backend import private
 
 # The widest block of channels that any of its kernels works in.
 _BLOCK = 16
@@ -47,6 +51,27 @@ def _unstrided(operation: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return repaired
 
 
+def is_affected() -> bool:
+    """Whether oneDNN may run its kernels for AVX2 or older. No supported version is free of it."""
+    is_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
+    if is_off or platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    if limit.upper().startswith(("SSE", "AVX")) and not limit.upper().startswith("AVX512"):
+        return True
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    found = [*extensions.get("baseline", ()), *extensions.get("found", ())]
+    return {"AVX512_SKX", "X86_V4"}.isdisjoint(found)
+
+
 def repair_kernel_gradients() -> None:
-    for name in ("conv2d_backprop_filter", "conv3d_backprop_filter_v2"):
-        setattr(gen_nn_ops, name, _unstrided(getattr(gen_nn_ops, name)))
+    if not is_affected():
+        return
+    try:
+        private.wrap_kernel_gradients(_unstrided)
+    except (ImportError, AttributeError):
+        warnings.warn(
+            "On this CPU, oneDNN can give strided 1x1 convolutions a wrong gradient, and gbn-keras "
+            f"cannot repair that in TensorFlow {tf.__version__}. Set TF_ENABLE_ONEDNN_OPTS=0.",
+            stacklevel=2,
+        )
