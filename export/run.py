@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from export.arguments import add_model_arguments, convention_of, import_modules
-from export.loading import load_model
-from gbn_core.commands import Parser, run_command
+from gbn_cli.arguments import add_model_arguments, convention_of, import_modules
+from gbn_cli.commands import Parser, run_command
+from gbn_cli.loading import load_model
 from gbn_core.destination import require_free
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
-from export.loading import load_model
+from gbn_cli.loading import load_model
 from tests.commands.tools import history, refused, weights
 from tests.helpers import ROOT, THREAT, batch, dense_net
 from training import compare, run

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from gbn_core.commands import Failure
+from gbn_cli.commands import Failure
 from gbn_core.errors import InputError, brief
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from export.loading import LoadedModel
+from gbn_cli.loading import LoadedModel
 from gbn_core.errors import InputError
 from gbn_core.layout import square_image
 from gbn_core.pixels import FULL_DECODE_CROP, STORED_RESIZE_RULES

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from export.arguments import add_model_arguments, convention_of, import_modules
-from export.loading import load_model
+from gbn_cli.arguments import add_model_arguments, convention_of, import_modules
+from gbn_cli.commands import Parser, run_command
+from gbn_cli.loading import load_model
 from gbn_core.caller import describe_guesses
-from gbn_core.commands import Parser, run_command
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
 from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES

@@ -10,12 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from export.arguments import add_convention_flags, add_import_argument, import_modules
-from gbn_core.commands import Failure, Parser, run_command
+from gbn_cli.arguments import (
+    add_convention_flags,
+    add_evaluation_flags,
+    add_import_argument,
+    import_modules,
+)
+from gbn_cli.commands import Failure, Parser, run_command
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained
+from gbn_core.migrations import former_run_name
+from gbn_core.names import ARCHITECTURES, BACKBONES, GATE_LAYOUTS, METHODS, NORMS, PRECISIONS
 from training import folders
-from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
 from training.recipes import (
     Recipe,
@@ -25,7 +31,6 @@ from training.recipes import (
     sweep_runs,
     to_toml,
 )
-from training.recipes.schema import ARCHITECTURES, BACKBONES, NORMS, PRECISIONS
 from training.runs.folder import (
     claimed,
     has_run,
@@ -63,12 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help=f"what {' or '.join(BACKBONES)} starts from: imagenet, a .safetensors file or none",
     )
     parser.add_argument("--stages", type=int, metavar="N", help="keep N of a backbone's 4 stages")
-    parser.add_argument(
-        "--method",
-        metavar="M",
-        help="auto, fast, gbn-fast, gbn-hardened, gbn, vanilla, pgd, avg, max, msd, trades, pat, "
-        "mn, mbn, eat, ramp or abs",
-    )
+    parser.add_argument("--method", metavar="M", help=", ".join(("auto", *METHODS)))
     parser.add_argument("--minutes", type=float, metavar="N", help="fit the whole run into these")
     parser.add_argument("--epochs", type=int, metavar="N", help="passes over the training images")
     parser.add_argument("--train-examples", type=int, metavar="N", help="train on a sample of N")
@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--learning-rate", type=float, metavar="R", help="at its peak")
     parser.add_argument("--weight-decay", type=float, metavar="R")
     parser.add_argument("--schedule", metavar="S", help="of the learning rate, such as one-cycle")
-    parser.add_argument("--gates", metavar="G", help="auto, noise, pooled, conv, fc, shared, paper")
+    parser.add_argument("--gates", metavar="G", help=", ".join(GATE_LAYOUTS))
     parser.add_argument(
         "--gated-layers", type=int, nargs="+", metavar="I", help="normalization layers, from 0"
     )
@@ -164,7 +164,6 @@ def _agreed(
 def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -> None:
     runs = sweep_runs(recipe)
     import_modules(imports)
-    from gbn_keras.methods import METHODS
     from training.runs.assembly import make_method
 
     for each in runs.values():
@@ -175,6 +174,8 @@ def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -
     if cluster.is_chief:
         store_recipe(folder, recipe)
     for number, (name, wanted) in enumerate(runs.items(), 1):
+        if has_run(folder / former_run_name(name)):
+            name = former_run_name(name)
         cluster.say(f"Run {number}/{len(runs)}: {name}")
         # Runs can be compared only on the same test images, so no budget may cut those.
         if "examples" not in wanted.stated() and not has_run(folder / name):

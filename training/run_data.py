@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from export.loading import LoadedModel
+from gbn_cli.loading import LoadedModel
 from gbn_core.pixels import RESIZE_RULES, WHOLE_IMAGE
 from training.cluster import Cluster
 from training.data import Data, describe_data, hold_out, load_data, require_test

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from scipy import stats
 
+from gbn_core.migrations import load_older_part
 from gbn_keras.fitting.state import WeightCopy
 
 # In sound training, several steps take up to about 15 points more than one does.
@@ -46,17 +47,9 @@ class CollapseGuard(WeightCopy):
         self.one_step, self.iterative, self.bad_epoch = (self.add_state() for _ in range(3))
         self.good_clean, self.clean, self.images = (self.add_state() for _ in range(3))
 
-    def newer_variables(self) -> list[keras.Variable]:
-        """Those that older files lack. They stay 0 until a validation fills them."""
-        return [self.good_clean, self.clean, self.images]
-
     def load_own_variables(self, store: Any) -> None:
-        stored = len(self.variables) - len(self.newer_variables())
-        if len(store.keys()) != stored:
+        if not load_older_part("guard", self.variables, store):
             super().load_own_variables(store)
-            return
-        for index, variable in enumerate(self.variables[:stored]):
-            variable.assign(store[str(index)])
 
     def inspect(
         self, clean: float, one_step: float, iterative: float, images: int, epoch_count: int

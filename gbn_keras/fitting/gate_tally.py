@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from gbn_core.migrations import load_older_part
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.memory import Memory
@@ -24,8 +25,7 @@ class GateTally(Memory):
         self.spread = self.add_state((gates,))
 
     def load_own_variables(self, store: Any) -> None:
-        # Older files have no tally.
-        if len(store.keys()):
+        if not load_older_part("gate_tally", self.variables, store):
             super().load_own_variables(store)
 
     def begin_epoch(self) -> None:

@@ -126,6 +126,21 @@ class AdversarialModel(backend.Trainer):
         """Each gate's, on the last epoch's training examples, as the mean over the domains."""
         return self.gate_tally.accuracies() if self.built and self.gate_tally is not None else []
 
+    def training_state(self) -> dict[str, list[keras.Variable]]:
+        """Every variable that a step or an epoch changes, by the name of its part."""
+        parts = {
+            "classifier": self.classifier,
+            "optimizer": self.optimizer,
+            "clock": self.clock,
+            "memory": self.memory,
+            "average": self.average,
+            "best": self.best,
+            "guard": self.guard,
+            "gate_tally": self.gate_tally,
+            **{f"metric-{metric.name}": metric for metric in self.metrics},
+        }
+        return {name: list(part.variables) for name, part in parts.items() if part is not None}
+
     def _prepare_optimizer(self) -> None:
         # Variables made during the first step would have it traced twice.
         with self.variable_scope():

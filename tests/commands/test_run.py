@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import gbn_keras as gbn
-from export.loading import load_model
+from gbn_cli.loading import load_model
 from gbn_core.errors import InputError
 from gbn_keras.evaluation.campaign import Campaign
 from tests.commands.tools import (

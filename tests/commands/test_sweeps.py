@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from gbn_core.commands import Failure
+from gbn_cli.commands import Failure
 from gbn_core.errors import InputError
 from tests.commands.tools import refused, report, snapshot, write_project
 from training import compare, run

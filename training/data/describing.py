@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from training.cells import as_cell
 from training.data.resizing import describe_resize
 from training.data.split import Data
-from training.formats import as_cell
 
 _CLASSES_SHOWN = 20
 _REASONS_SHOWN = 12

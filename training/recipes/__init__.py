@@ -7,17 +7,9 @@ from typing import Any
 import tomli_w
 
 from gbn_core.errors import InputError
-from training.formats import require_known_format
-from training.recipes.migration import from_format_1
-from training.recipes.schema import (
-    ARCHITECTURES,
-    BACKBONES,
-    FORMAT,
-    GENERATIVE,
-    NAMED_WEIGHTS,
-    NORMS,
-    Recipe,
-)
+from gbn_core.migrations import current_recipe, require_known_format
+from gbn_core.names import ARCHITECTURES, BACKBONES, GENERATIVE, NORMS
+from training.recipes.schema import FORMAT, NAMED_WEIGHTS, Recipe
 from training.recipes.sweeps import sweep_runs
 from training.recipes.validation import validated
 from training.recipes.variants import keys_for, named_methods, variant_for
@@ -76,9 +68,8 @@ def from_toml(text: str, source: str, has_run: bool = False) -> Recipe:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{source} is not valid TOML ({error}). Correct it.") from error
     require_known_format(source, keys.get("format", FORMAT), FORMAT)
-    if keys.get("format") == 1:
-        keys = from_format_1(keys, has_run)
-    elif keys.setdefault("choose", True):
+    keys = current_recipe(keys, has_run)
+    if keys.setdefault("choose", True):
         keys.setdefault("method", "auto")
     recipe = validated(keys, f"In {source}, ")
     sweep_runs(recipe)  # A mistake in the last run should not wait for the others.

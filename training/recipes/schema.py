@@ -9,21 +9,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from export.arguments import convention_of
+from gbn_cli.arguments import convention_of
+from gbn_core.names import (
+    ARCHITECTURES,
+    BACKBONES,
+    GENERATIVE,
+    NORMS,
+    GateLayout,
+    NormName,
+    Precision,
+    SuiteName,
+    TrainingAttackName,
+)
 
 FORMAT = 2
-NORMS = ("l1", "l2", "linf")
-SUITES = ("none", "pgd", "quick", "standard", "standard-4", "paper", "paper-full")
-ARCHITECTURES = (
-    "lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet", "wide_lenet",
-    "preact_resnet18", "compact_resnet",
-)  # fmt: skip
-GENERATIVE = "analysis_by_synthesis"
-BACKBONES = ("resnet18", "resnet50")
 NAMED_WEIGHTS = ("imagenet", "none", "auto")
-PRECISIONS = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
 
-Norm = Literal["l1", "l2", "linf"]
 ScheduleName = Literal["constant", "one-cycle", "cosine", "thirds", "plateau"]
 Fitted = Literal["epochs", "train_examples", "validate_every", "examples"]
 
@@ -91,7 +92,7 @@ class Recipe(BaseModel):
     model: str = "lenet"
     weights: str | None = None
     stages: Annotated[int, Field(ge=1, le=4)] | None = None
-    gates: Literal["pooled", "paper", "conv", "fc", "shared", "noise", "auto"] = "pooled"
+    gates: GateLayout = "pooled"
     gating: Literal["soft", "hard"] = "soft"
     gated_layers: list[int] | None = None
     synchronized: bool = False
@@ -108,13 +109,13 @@ class Recipe(BaseModel):
     l1: Radius | None = None
     l2: Radius | None = None
     linf: Annotated[float, BeforeValidator(parse_linf_radius)] | None = None
-    train_norms: Annotated[list[Norm], Field(min_length=1)] | None = None
-    train_radii: dict[Norm, Radius] | None = None
+    train_norms: Annotated[list[NormName], Field(min_length=1)] | None = None
+    train_radii: dict[NormName, Radius] | None = None
 
     method: str = "gbn"
-    attack: Literal["pgd", "apgd", "hardened", "homing"] | None = None
-    steps: Count | dict[Norm, Count] = 10
-    step_sizes: dict[Norm, Radius] | None = None
+    attack: TrainingAttackName | None = None
+    steps: Count | dict[NormName, Count] = 10
+    step_sizes: dict[NormName, Radius] | None = None
     random_start: bool | Annotated[float, Field(ge=0, le=1)] | None = None
     sphere_start: bool = False
     early_stop: bool | None = None
@@ -133,15 +134,13 @@ class Recipe(BaseModel):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.8
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     kernel_penalty: Annotated[float, Field(ge=0)] = 0.0
-    precision: Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"] = "auto"
+    precision: Precision = "auto"
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 3.0
     validate_every: Count | None = None
     minutes: Annotated[float, Field(gt=0)] | None = None
     to_fit: list[Fitted] | None = None
 
-    suite: Literal["none", "pgd", "quick", "standard", "standard-4", "paper", "paper-full"] = (
-        "quick"
-    )
+    suite: SuiteName = "quick"
     examples: Count = 200
 
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None

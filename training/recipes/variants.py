@@ -3,7 +3,8 @@
 from typing import Any
 
 from gbn_core.errors import InputError
-from training.recipes.schema import NORMS, Recipe
+from gbn_core.names import NORMS
+from training.recipes.schema import Recipe
 from training.recipes.validation import validated
 
 # Runs of one recipe must stay comparable, and a table must not choose among the tables.

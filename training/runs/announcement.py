@@ -2,11 +2,11 @@
 
 import keras
 
+from gbn_core.names import BACKBONES
 from gbn_keras import SharedGate
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.methods import Method
 from training.recipes import Recipe
-from training.recipes.schema import BACKBONES
 from training.runs.budget import Forecast
 
 

@@ -8,11 +8,13 @@ from typing import Any
 import keras
 
 import gbn_keras as gbn
-from export.arguments import convention_of
-from export.loading import LoadedModel, load_model
+from gbn_cli.arguments import convention_of
+from gbn_cli.loading import LoadedModel, load_model
 from gbn_core.convention import Convention
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained, locate_model
+from gbn_core.migrations import implied_method_options
+from gbn_core.names import BACKBONES, GENERATIVE
 from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.last_layer import with_new_last_layer
@@ -21,8 +23,7 @@ from gbn_keras.models.backbones import STAGES
 from training.data import Data
 from training.data.classes import placeholder_names
 from training.recipes import Recipe
-from training.recipes.migration import method_options_of
-from training.recipes.schema import BACKBONES, GENERATIVE, is_drawn
+from training.recipes.schema import is_drawn
 
 _METHOD_KEYS = {field.name for field in dataclasses.fields(Method)}
 
@@ -33,7 +34,7 @@ def make_method(recipe: Recipe) -> Method:
     own = {
         field.name: field for field in dataclasses.fields(kind) if field.name not in _METHOD_KEYS
     }
-    options = method_options_of(recipe)
+    options = implied_method_options(recipe.method, recipe.data_rules) | recipe.method_options
     for name, value in options.items():
         if name not in own:
             raise InputError(

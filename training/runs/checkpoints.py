@@ -6,16 +6,17 @@ import json
 import sys
 import zipfile
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gbn_core.commands import Failure
+from gbn_cli.commands import Failure
 from gbn_core.destination import replacing
 from gbn_core.errors import InputError
-from training.formats import require_known_format
+from gbn_core.migrations import current_checkpoint, require_known_format
 
 FORMAT = 2
 KEPT = 3
@@ -32,21 +33,26 @@ class Position:
     history: list[dict[str, float]] = field(default_factory=list)
 
 
-def _variables(model: Any, version: int = FORMAT) -> dict[str, Any]:
-    """By their keys in a file of that format. Format 1 numbered the optimizers' too."""
-    parts = ("classifier", "optimizer", "clock", "memory", "average", "best", "guard", "gate_tally")
-    groups = {name: getattr(model, name) for name in parts if getattr(model, name) is not None}
-    groups |= {f"metric-{metric.name}": metric for metric in model.metrics}
-    named = {id(each) for each in (*model.optimizer.variables, *model.memory.optimizer_variables())}
-    variables, counts = {}, Counter[str]()
-    for name, group in groups.items():
-        for variable in group.variables:
+def _keyed_parts(model: Any) -> dict[str, dict[str, Any]]:
+    """The variables of each part of the model's state, by their keys in a checkpoint."""
+    of_optimizers = {
+        id(each) for each in (*model.optimizer.variables, *model.memory.optimizer_variables())
+    }
+    parts: dict[str, dict[str, Any]] = {}
+    counts = Counter[str]()
+    for part, variables in model.training_state().items():
+        parts[part] = {}
+        for variable in variables:
             # "momentum/3" is the fourth weight's. The rest of its name varies with the process.
-            is_named = version > 1 and id(variable) in named
-            kind = f"{name}/{variable.name.rpartition('_')[2]}" if is_named else name
-            variables[f"{kind}/{counts[kind]}"] = variable
+            is_named = id(variable) in of_optimizers
+            kind = f"{part}/{variable.name.rpartition('_')[2]}" if is_named else part
+            parts[part][f"{kind}/{counts[kind]}"] = variable
             counts[kind] += 1
-    return variables
+    return parts
+
+
+def _variables(model: Any) -> dict[str, Any]:
+    return {key: each for part in _keyed_parts(model).values() for key, each in part.items()}
 
 
 def snapshot(model: Any) -> dict[str, np.ndarray]:
@@ -107,26 +113,21 @@ def _unpack(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def restore(model: Any, content: bytes) -> Position:
     arrays, header = _unpack(content)
-    assign(model, arrays, header.pop("format"))
+    keys = {part: list(variables) for part, variables in _keyed_parts(model).items()}
+    assign(model, current_checkpoint(arrays, header.pop("format"), keys))
     return Position(**header)
 
 
-def assign(model: Any, arrays: dict[str, np.ndarray], version: int = FORMAT) -> None:
-    # Older checkpoints lack these, which then count from here.
-    newer = [
-        *(model.gate_tally.variables if model.gate_tally is not None else ()),
-        *(model.guard.newer_variables() if model.guard is not None else ()),
-    ]
-    variables = {
-        name: variable
-        for name, variable in _variables(model, version).items()
-        if name in arrays or not any(variable is each for each in newer)
-    }
-    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
-    if shapes != {name: array.shape for name, array in arrays.items()}:
+def assign(model: Any, arrays: Mapping[str, np.ndarray | None]) -> None:
+    """A variable whose array is None keeps its value."""
+    variables = _variables(model)
+    given = {key: array for key, array in arrays.items() if array is not None}
+    if variables.keys() != arrays.keys() or any(
+        tuple(variables[key].shape) != array.shape for key, array in given.items()
+    ):
         raise InputError(
             "The checkpoint does not fit the model: the data's classes, its image size or the "
             "starting model have changed. Put them back, or choose another --out."
         )
-    for name, variable in variables.items():
-        variable.assign(arrays[name])
+    for key, array in given.items():
+        variables[key].assign(array)

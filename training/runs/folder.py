@@ -8,9 +8,10 @@ from typing import Any
 
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
+from gbn_core.migrations import is_file_of_removed_model
+from gbn_core.names import NORMS
 from training import folders
 from training.recipes import Recipe, from_toml, left_to_the_clock, overridden, read_recipe, to_toml
-from training.recipes.schema import NORMS
 from training.recipes.variants import keys_for
 
 CONFIG = "config.toml"
@@ -102,6 +103,7 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
         if before != getattr(wanted, key)
         and key not in ("checkpoint_minutes", "to_fit")
         and not (key == "sweep" and before and wanted.sweep)  # Each run checks its own settings.
+        and not (key == "model" and is_file_of_removed_model(before, wanted.model))
         and not (key == "epochs" and wanted.epochs > before)
     ]
     if changes:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gbn_core.commands import Failure
+from gbn_cli.commands import Failure
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_keras.fitting import statistics

@@ -7,11 +7,13 @@ from typing import Literal
 import keras
 
 import gbn_keras as gbn
-from export.loading import load_model
+from gbn_cli.loading import load_model
 from gbn_core.caller import describe_guesses
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
+from gbn_core.migrations import model_to_resume_with
+from gbn_core.names import BACKBONES
 from gbn_keras.choosing.balance import rarest_first
 from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.export.keras_file import save_keras
@@ -22,7 +24,6 @@ from training.cluster import Cluster
 from training.data import Data, Split, hold_out, left_out_table, stratified_sample
 from training.data.selection import attack_order
 from training.recipes import Recipe, from_toml, to_toml
-from training.recipes.schema import BACKBONES
 from training.reporting.assessment import Assessment, images_of
 from training.run_data import data_of
 from training.runs import assembly, checkpoints
@@ -49,12 +50,13 @@ def carry_out(
     has_begun = bool(cluster.from_chief(bytes(checkpoints.exist(folder / "checkpoints"))))
     with cluster.strategy.scope():
         method = assembly.make_method(recipe)
-        start = assembly.starting_model(recipe)
+        # A checkpoint replaces every weight, so a run that has one needs only the layers.
+        layers_only = {"weights": "none", "model": model_to_resume_with(recipe.model)}
+        to_build = recipe.model_copy(update=layers_only) if has_begun else recipe
+        start = assembly.starting_model(to_build)
         data = data or data_of(recipe, start, cluster)
         train_on, validation = _held_out(data, recipe)
-        # A checkpoint replaces every weight, so a run that has one needs no download.
-        drawn = recipe.model_copy(update={"weights": "none"}) if has_begun else recipe
-        classifier = assembly.make_classifier(drawn, method, data, start)
+        classifier = assembly.make_classifier(to_build, method, data, start)
     trial_shape = None if start is None else data.image_shape
     if recipe.precision == "auto":
         fastest = fastest_precision(classifier, cluster.gpu_details(), trial_shape)

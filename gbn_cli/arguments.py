@@ -1,0 +1,133 @@
+"""The arguments that several commands share: a model, how to call it, and how to evaluate it."""
+
+import argparse
+import dataclasses
+import importlib
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from gbn_cli.commands import Parser
+from gbn_core.convention import RETURNS, Convention
+from gbn_core.errors import InputError, brief
+from gbn_core.locating import FORMS
+from gbn_core.names import NORMS, SUITES
+from gbn_core.pixels import RESIZE_RULES
+
+CONVENTION_KEYS = tuple(field.name for field in dataclasses.fields(Convention))
+
+
+def add_model_arguments(parser: Parser) -> None:
+    """Adds MODEL as `arguments.model`, `--import`, and the flags of a convention."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        type=Path,
+        help=f"{FORMS}; a SavedModel is a program, so open only ones that you trust",
+    )
+    add_import_argument(parser)
+    add_convention_flags(parser)
+
+
+def add_convention_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--scale",
+        type=float,
+        metavar="S",
+        help="the model takes (images * S - mean) / std, with images in [0, 1]",
+    )
+    for flag in ("--mean", "--std"):
+        parser.add_number_list(flag, metavar="R G B", help="one number, or one for each channel")
+    parser.add_argument(
+        "--channels-first",
+        action=argparse.BooleanOptionalAction,
+        help="of the model's input; by default read from its shape",
+    )
+    parser.add_argument("--output", metavar="NAME", help="or index, of one of the model's outputs")
+    parser.add_argument("--returns", choices=RETURNS, help="by default found out")
+
+
+def convention_of(settings: object) -> Convention:
+    """From parsed arguments or a recipe."""
+    given = {key: getattr(settings, key) for key in CONVENTION_KEYS}
+    return Convention(**{key: value for key, value in given.items() if value is not None})
+
+
+def as_flags(convention: Convention) -> list[str]:
+    words = []
+    for key, value in convention.stated.items():
+        flag = key.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        metavar="D",
+        help="mnist-sample, a TensorFlow Datasets name, an .npz file, a folder of class folders, "
+        "a CSV of file names and labels, or Tiny-ImageNet's zip or folder",
+    )
+    for norm in NORMS:
+        parser.add_argument(
+            f"--{norm}",
+            metavar="R",
+            help=f"the {norm} radius for pixels in [0, 1], as a number or a fraction; naming any "
+            "radius replaces them all",
+        )
+    parser.add_argument("--suite", choices=SUITES, help="the attacks; publish standard's figures")
+    parser.add_argument(
+        "--examples",
+        type=int,
+        metavar="N",
+        help="attack N test images: the first, or a stratified sample if the classes are not "
+        "evenly mixed",
+    )
+    parser.add_argument("--image-size", metavar="HxW", help="bring the images to this size")
+    parser.add_argument(
+        "--resize",
+        choices=RESIZE_RULES,
+        help="how an image of another shape is brought to that size; a model stores its rule",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="fixes all that is random")
+
+
+def add_import_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds `--import` as the list `arguments.imports`."""
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="first import this module, which registers your own layers; may be repeated",
+    )
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Imports the user's modules, looking in the current folder first as `python -m` does."""
+    folder = str(Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        for name in names:
+            _import(name)
+    finally:
+        # Left there, a user's own `training.py` or `export.py` would shadow these packages.
+        sys.path.remove(folder)
+
+
+def _import(name: str) -> None:
+    if name.endswith(".py") or "/" in name:
+        raise InputError(
+            f"--import takes a module's name, such as my_layers for ./my_layers.py; got {name}."
+        )
+    try:
+        importlib.import_module(name)
+    except Exception as error:  # The user's module may fail in any way.
+        raise InputError(
+            f"Cannot import {name} ({type(error).__name__}: {brief(error)}). Check that "
+            f'`python -c "import {name}"` works in this folder.'
+        ) from error

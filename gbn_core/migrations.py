@@ -1,0 +1,143 @@
+"""All that is known about older stored formats, and about names that are gone.
+
+The rest of the code reads and writes today's formats alone, and calls this where it opens a file.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from gbn_core.errors import InputError
+from gbn_core.pixels import FULL_DECODE_CROP
+
+
+def require_known_format(source: object, version: object, newest: int) -> None:
+    """Raises if a later release wrote `source`."""
+    if isinstance(version, int) and version > newest:
+        raise InputError(
+            f"{source} has format {version}, and this release reads up to format {newest}. "
+            "Upgrade gbn-keras."
+        )
+
+
+# Renamed values, by the key that holds them in a recipe or in a saved method.
+
+_RENAMED = {"suite": {"standard-4": "standard"}, "attack": {"homing": "shrinking-pgd"}}
+
+
+def current_value(key: str, value: Any) -> Any:
+    """Today's name for a stored value of `key`."""
+    return _RENAMED.get(key, {}).get(value, value) if isinstance(value, str) else value
+
+
+def with_current_values(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: current_value(key, value) for key, value in keys.items()}
+
+
+def former_run_name(name: str) -> str:
+    """What an older release called the folder of a sweep's run, which is named for its values."""
+    for key, renamed in _RENAMED.items():
+        for former, current in renamed.items():
+            name = name.replace(f"{key}={current}", f"{key}={former}")
+    return name
+
+
+# The pretrained model that has left the package.
+
+_REMOVED_MODEL = "mnist-1"
+
+
+def require_still_packaged(name: str) -> None:
+    """Raises for a pretrained model that only older releases hold."""
+    if name == _REMOVED_MODEL:
+        raise InputError(
+            f"The pretrained model {name} is no longer in the package. Use mnist, which is "
+            "stronger, or get the file from release 5935fd8 and give it as the model. In a clone: "
+            f"git show 5935fd8:gbn_keras/models/packaged/{name}.keras > {name}.keras"
+        )
+
+
+def model_to_resume_with(model: str) -> str:
+    """A recipe's `model`, for a run whose checkpoint will replace every weight.
+
+    `mnist` was fine-tuned from the removed model, and has the same layers and metadata.
+    """
+    return "pretrained:mnist" if model == f"pretrained:{_REMOVED_MODEL}" else model
+
+
+def is_file_of_removed_model(stored: str, wanted: str) -> bool:
+    """Whether a run that named the removed model is now given the file that the error asks for."""
+    is_removed = stored == f"pretrained:{_REMOVED_MODEL}"
+    return is_removed and PurePath(wanted).name == f"{_REMOVED_MODEL}.keras"
+
+
+# Recipes.
+
+
+def current_recipe(keys: Mapping[str, Any], has_run: bool) -> dict[str, Any]:
+    """A recipe's keys, in today's format. A malformed value is left for the schema to explain.
+
+    Args:
+        has_run: Whether they are read for the run that stored them, and not to start another.
+    """
+    keys = with_current_values(keys)
+    if isinstance(sweep := keys.get("sweep"), dict):
+        keys["sweep"] = {
+            key: [current_value(key, each) for each in values]
+            if isinstance(values, list)
+            else values
+            for key, values in sweep.items()
+        }
+    if isinstance(tables := keys.get("with_method"), dict):
+        keys["with_method"] = {
+            method: with_current_values(table) if isinstance(table, dict) else table
+            for method, table in tables.items()
+        }
+    if keys.get("format") != 1:
+        return keys
+    # Format 1 chose nothing. A run that exists also keeps the rules that read and split its data.
+    kept = {"resize": FULL_DECODE_CROP, "data_rules": 1} if has_run else {}
+    return {"choose": False, **kept, **keys, "format": 2}
+
+
+def implied_method_options(method: str, data_rules: int) -> dict[str, Any]:
+    """In the runs and sweeps that were begun with format 1, RAMP blends however short they are."""
+    return {"projection": True} if method == "ramp" and data_rules == 1 else {}
+
+
+# Checkpoints and saved `AdversarialModel`s. Both hold the training state part by part.
+
+# Where the variables begin that a part has gained. They stay 0 until training fills them.
+_FIRST_NEWER_VARIABLE = {"gate_tally": 0, "guard": -3}
+
+
+def variables_in_older_files(part: str, variables: Sequence[Any]) -> Sequence[Any]:
+    """Those of a part's variables that every release has stored."""
+    return variables[: _FIRST_NEWER_VARIABLE.get(part)]
+
+
+def load_older_part(part: str, variables: Sequence[Any], store: Any) -> bool:
+    """Loads a part from an older `.keras` file's store, and says whether it was such a one."""
+    older = variables_in_older_files(part, variables)
+    if len(store.keys()) != len(older):
+        return False
+    for index, variable in enumerate(older):
+        variable.assign(store[str(index)])
+    return True
+
+
+def current_checkpoint(
+    arrays: Mapping[str, Any], version: int, keys: Mapping[str, Sequence[str]]
+) -> dict[str, Any]:
+    """A checkpoint's arrays under today's keys, with None for those that it is too old to have.
+
+    Args:
+        keys: Today's, for each part of the state, in the order of its variables.
+    """
+    if version == 1:  # It numbered each part's variables, also the optimizers'.
+        renamed = {f"{part}/{at}": key for part in keys for at, key in enumerate(keys[part])}
+        arrays = {renamed.get(key, key): array for key, array in arrays.items()}
+    optional = {key for own in keys.values() for key in own}
+    for part, own in keys.items():
+        optional.difference_update(variables_in_older_files(part, own))
+    return dict.fromkeys(optional) | dict(arrays)

@@ -1,0 +1,43 @@
+"""The names that users choose among, listed without Keras so that `--help` answers at once."""
+
+from typing import Literal, get_args
+
+NormName = Literal["l1", "l2", "linf"]
+SuiteName = Literal["none", "pgd", "quick", "standard", "autoattack", "paper", "paper-full"]
+TrainingAttackName = Literal["pgd", "apgd", "hardened", "shrinking-pgd"]
+GateLayout = Literal["pooled", "conv", "fc", "noise", "paper", "shared", "auto"]
+Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
+
+NORMS: tuple[str, ...] = get_args(NormName)
+SUITES: tuple[str, ...] = get_args(SuiteName)
+TRAINING_ATTACKS: tuple[str, ...] = get_args(TrainingAttackName)
+GATE_LAYOUTS: tuple[str, ...] = get_args(GateLayout)
+PRECISIONS: tuple[str, ...] = get_args(Precision)
+
+# Each is a function of `gbn_keras.models`.
+ARCHITECTURES = (
+    "lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet", "wide_lenet",
+    "preact_resnet18", "compact_resnet",
+)  # fmt: skip
+GENERATIVE = "analysis_by_synthesis"
+BACKBONES = ("resnet18", "resnet50")
+
+# Each with its class in `gbn_keras.methods`.
+METHODS = {
+    "fast": "Fast",
+    "gbn-fast": "FastGBN",
+    "gbn-hardened": "HardenedGBN",
+    "gbn": "GBN",
+    "vanilla": "Vanilla",
+    "pgd": "PGD",
+    "avg": "AVG",
+    "max": "MAX",
+    "msd": "MSD",
+    "trades": "TRADES",
+    "pat": "PAT",
+    "mn": "MN",
+    "mbn": "MBN",
+    "eat": "EAT",
+    "ramp": "RAMP",
+    "abs": "ABS",
+}

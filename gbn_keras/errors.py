@@ -1,5 +1,0 @@
-"""Programs import `InputError` from here too."""
-
-from gbn_core.errors import InputError
-
-__all__ = ["InputError"]
