@@ -74,10 +74,11 @@ $(STAMP)-%: $(STAMP)
 	$(BIN)/python -m pip install --quiet -e ".[$*]"
 	touch $@
 
-# The library alone, on JAX and without TensorFlow.
+# The library and gbn-train, on JAX and without TensorFlow.
 .venv-jax/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-jax
-	.venv-jax/bin/python -m pip install --quiet jax "keras>=3.16,<4" safetensors scipy tqdm pytest
+	.venv-jax/bin/python -m pip install --quiet jax "keras>=3.16,<3.17" safetensors scipy tqdm pytest \
+		filelock jinja2 pillow psutil pydantic tomli-w
 	touch $@
 
 .venv-lowest/installed: pyproject.toml

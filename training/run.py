@@ -208,10 +208,10 @@ def _train(
     if data is None and not is_fine_tuning:
         data = data_of(recipe, None, cluster)
     import_modules(imports)
-    from training.runs.pipeline import carry_out
+    from training.runs.pipeline import run_pipeline
 
     with cluster.reporting_failures():
-        carry_out(recipe, folder, cluster, data, began)
+        run_pipeline(recipe, folder, cluster, data, began)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -47,7 +47,38 @@ def _when_asked(make_iterator: Any) -> Iterator[Any]:
     yield from make_iterator()
 
 
-class LagKeeper(keras.callbacks.Callback):
+def catch_up(
+    classifier: keras.Model,
+    logs: dict[str, float],
+    last_statistics: bytes,
+    renew: Callable[[], Inference | None],
+    validate: Callable[[], dict[str, float]],
+    say: Callable[[str], None] | None,
+) -> tuple[dict[str, float], str | None]:
+    """Renews the moving statistics after training, if they lag.
+
+    Args:
+        logs: Of the last epoch.
+        last_statistics: Packed at its end. The classifier may have gone back to earlier ones since.
+        renew: Calls `statistics.renew_if_lagging`.
+        validate: Gives the validation figures again.
+
+    Returns:
+        The figures that replace the last epoch's, and a warning if inference is still far worse.
+    """
+    # A method that logs no accuracy feeds the classifier no examples.
+    if not _training_accuracy(logs):
+        return {}, None
+    is_last_epoch = last_statistics == statistics.packed_statistics(classifier)
+    inference, figures = renew() if classifier.non_trainable_weights else None, {}
+    if inference and inference.is_renewed:
+        if say:
+            say(inference.describe())
+        figures = validate()
+    return figures if is_last_epoch else {}, gap_warning(logs | figures, inference)
+
+
+class LagCallback(keras.callbacks.Callback):
     """`AdversarialModel.fit` runs this last, as another callback may bring back earlier weights.
 
     Args:
@@ -67,20 +98,20 @@ class LagKeeper(keras.callbacks.Callback):
         self.last_statistics = statistics.packed_statistics(self.model.classifier)
 
     def on_train_end(self, logs: Any = None) -> None:
-        model = self.model
-        if not logs or not may_lag(logs):
+        if not logs:
             return
-        is_last_epoch = self.last_statistics == statistics.packed_statistics(model.classifier)
-        has_state = bool(model.classifier.non_trainable_weights)
-        inference = statistics.renew_if_lagging(model, self.batches) if has_state else None
-        if inference and inference.is_renewed:
-            if self.params["verbose"]:
-                print(inference.describe())
-            figures = self._validated([name for name in logs if name.startswith("val_")])
-            logs = {**logs, **figures}
-            for name in figures if is_last_epoch else ():
-                model.history.history[name][-1] = figures[name]
-        if warning := gap_warning(logs, inference):
+        model = self.model
+        figures, warning = catch_up(
+            model.classifier,
+            logs,
+            self.last_statistics,
+            lambda: statistics.renew_if_lagging(model, self.batches),
+            lambda: self._validated([name for name in logs if name.startswith("val_")]),
+            print if self.params["verbose"] else None,
+        )
+        for name, value in figures.items():
+            model.history.history[name][-1] = value
+        if warning:
             warnings.warn(warning, stacklevel=2)
 
     def _validated(self, names: list[str]) -> dict[str, float]:
@@ -92,11 +123,6 @@ class LagKeeper(keras.callbacks.Callback):
         if names and data is not None:
             found = self.model.evaluate(data, steps=steps, verbose=0, return_dict=True)
         return {name: found.get(name.removeprefix("val_"), math.nan) for name in names}
-
-
-def may_lag(logs: dict[str, float]) -> bool:
-    """A method that logs no accuracy feeds the classifier no examples."""
-    return bool(_training_accuracy(logs))
 
 
 def _training_accuracy(logs: dict[str, float]) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from collections.abc import Callable
 from typing import Any, Self
 
 import keras
@@ -19,9 +20,9 @@ from gbn_keras.choosing.method import method_for
 from gbn_keras.fitting import feeding, steps
 from gbn_keras.fitting.collapse import CollapseGuard
 from gbn_keras.fitting.compiling import xla_can_attack
-from gbn_keras.fitting.epochs import EpochKeeper
+from gbn_keras.fitting.epochs import EpochCallback
 from gbn_keras.fitting.gate_tally import GateTally
-from gbn_keras.fitting.lag import LagKeeper, replayable
+from gbn_keras.fitting.lag import LagCallback, replayable
 from gbn_keras.fitting.objective import class_numbers, only_item, require_trainable
 from gbn_keras.fitting.rate_watch import watching_the_rate
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
@@ -140,6 +141,59 @@ class AdversarialModel(backend.Trainer):
             **{f"metric-{metric.name}": metric for metric in self.metrics},
         }
         return {name: list(part.variables) for name, part in parts.items() if part is not None}
+
+    # The epoch hooks, in the order in which `fit` and the run loop of gbn-train call them.
+
+    def begin_training(self, epochs: int, steps_per_epoch: int | None) -> None:
+        self.clock.set_length(epochs, steps_per_epoch, self.optimizer)
+        self.memory.begin_run(epochs)
+
+    def begin_epoch(self, epoch: int) -> None:
+        if self.average is not None:
+            self.average.show(False)
+        self.clock.enter_epoch(epoch)
+        self.memory.begin_epoch()
+        if self.gate_tally is not None:
+            self.gate_tally.begin_epoch()
+
+    def end_epoch(self) -> None:
+        """Comes before validation, which must see the weights that the epoch ends with."""
+        self.clock.end_epoch()
+        self.memory.end_epoch()
+        if self.average is not None:
+            self.average.show(True)
+
+    def note_validation(self, epoch: int, logs: dict[str, float]) -> None:
+        """Does nothing for an epoch that was not validated."""
+        if "val_clean_accuracy" in logs:
+            self.clock.note_accuracy(logs["val_clean_accuracy"], self.optimizer)
+        if "val_union_accuracy" not in logs:
+            return
+        clean, union = logs["val_clean_accuracy"], logs["val_union_accuracy"]
+        if self.best is not None:
+            self.best.offer(union, epoch + 1)
+        if self.guard is not None:
+            images = int(self.accuracies["union"].count.numpy())
+            self.guard.inspect(clean, logs["val_one_step_accuracy"], union, images, epoch + 1)
+
+    def end_training(self, say: Callable[[str], None] | None = None) -> list[str]:
+        """Gives the classifier the weights that it should end with, and returns any warnings."""
+        notes, warnings = [], []
+        if self.best is not None and (epoch := self.best.restore()):
+            notes.append(f"Keeping epoch {epoch}.")
+        if self.guard is not None:
+            warnings.append(self.guard.settle(may_restore=self.best is None))
+        if self.gate_tally is not None and self.gate_accuracies:
+            notes.append(self.gate_tally.summary())
+            warnings.append(self.gate_tally.warning())
+        if say and notes:
+            say("\n".join(notes))
+        return [warning for warning in warnings if warning]
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether the newest validation showed that training with one gradient has collapsed."""
+        return self.built and self.guard is not None and self.guard.is_collapsed
 
     def _prepare_optimizer(self) -> None:
         # Variables made during the first step would have it traced twice.
@@ -299,9 +353,9 @@ class AdversarialModel(backend.Trainer):
             print(self.method.caveat)
         if verbose and self.built and (guesses := describe_guesses(self.adapter.summary())):
             print(guesses)
-        keeper = EpochKeeper(hides_validation=probe is not None)
+        first_callback = EpochCallback(hides_validation=probe is not None)
         replayed, x = replayable(x)
-        lag_keeper = LagKeeper(replayed, validation_data, kwargs.get("validation_steps"))
+        last_callback = LagCallback(replayed, validation_data, kwargs.get("validation_steps"))
         with backend.reporting_requirements():
             return super().fit(
                 x,
@@ -309,7 +363,11 @@ class AdversarialModel(backend.Trainer):
                 batch_size,
                 epochs,
                 verbose,
-                [keeper, *watching_the_rate(callbacks, self.method.schedule), lag_keeper],
+                [
+                    first_callback,
+                    *watching_the_rate(callbacks, self.method.schedule),
+                    last_callback,
+                ],
                 validation_split,
                 validation_data,
                 False,

@@ -139,6 +139,8 @@ class BestWeights(WeightCopy):
             self.epoch_count.assign(epoch_count)
             self.store()
 
-    def restore(self) -> None:
-        if self.epoch_count.numpy():
+    def restore(self) -> int:
+        """Returns the epoch's number, from 1; or 0 if none was validated."""
+        if epoch_count := int(self.epoch_count.numpy()):
             self.recall()
+        return epoch_count

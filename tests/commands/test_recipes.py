@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
+from gbn_core import names
 from gbn_core.errors import InputError
 from gbn_keras.evaluation.suites import SUITES
 from gbn_keras.methods.schedules import SCHEDULES
@@ -99,9 +100,8 @@ def test_the_kernel_penalty_is_weight_decay_of_the_kernels_alone():
 
 
 def test_the_schema_and_the_manual_know_every_name():
-    assert set(typing.get_args(Recipe.model_fields["suite"].annotation)) == set(SUITES)
+    assert set(names.SUITES) == set(SUITES)
     assert set(typing.get_args(schema.ScheduleName)) == set(SCHEDULES)
-    assert set(schema.ARCHITECTURES) == set(gbn.models.ARCHITECTURES)
     manual = (ROOT / "docs" / "training.md").read_text()
     assert [
         key for key in [*Recipe.model_fields, *gbn.methods.METHODS] if f"`{key}`" not in manual

@@ -15,15 +15,15 @@ def test_a_sweep_resumes_as_one_job_and_compares_as_a_table(tmp_path, monkeypatc
     sweep = 'epochs = 1\nmethod = "vanilla"\n[sweep]\nlearning_rate = [0.02, 1e-9]\nseed = [0, 1]\n'
     recipe, out = write_project(tmp_path, sweep), tmp_path / "sweep"
     monkeypatch.setattr(pipeline, "EXPORTS", {})
-    carry_out, calls = pipeline.carry_out, []
+    run_pipeline, calls = pipeline.run_pipeline, []
 
     def stopping_in_the_third(recipe, folder, *arguments):
         calls.append(folder.name)
         if len(calls) == 3:
             raise Failure(f"Go on with: --out {folder} --resume")
-        carry_out(recipe, folder, *arguments)
+        run_pipeline(recipe, folder, *arguments)
 
-    monkeypatch.setattr(pipeline, "carry_out", stopping_in_the_third)
+    monkeypatch.setattr(pipeline, "run_pipeline", stopping_in_the_third)
     command = (recipe, "--suite", "none", "--out", out)
     assert f"--out {out} --resume" in refused(run.main, capsys, *command, status=1)
     assert "not finished" in refused(compare.main, capsys, out)

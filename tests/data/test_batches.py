@@ -2,29 +2,25 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from gbn_core.errors import InputError
 from tests.data.helpers import noise, save_folder
 from training.data import Split, load_data
-from training.data.batches import batches, reporting_bad_files
+from training.data.batches import batches
 
 IMAGES = noise(201, 5, 6, 3)
 SPLIT = Split(IMAGES.__getitem__, np.arange(201), np.arange(201, dtype=np.int32), (5, 6, 3))
 
 
 def joined(dataset):
-    return [np.concatenate(part) for part in zip(*dataset.as_numpy_iterator(), strict=True)]
+    return [np.concatenate(part) for part in zip(*dataset, strict=True)]
 
 
 def test_an_epoch_has_every_example_once():
-    dataset = batches(SPLIT, 100, seed=0, epoch=0)
-    assert dataset.element_spec == (
-        tf.TensorSpec((None, 5, 6, 3), tf.float32),
-        tf.TensorSpec([None], tf.int32),
-    )
+    dataset = list(batches(SPLIT, 100, seed=0, epoch=0))
     assert [len(labels) for _, labels in dataset] == [100, 100, 1]
     images, labels = joined(dataset)
+    assert (images.dtype, labels.dtype) == (np.float32, np.int32)
     assert sorted(labels) == list(range(201))
     np.testing.assert_allclose(images, IMAGES[labels] / 255, atol=1e-7)
 
@@ -67,5 +63,5 @@ def test_damage_found_mid_epoch_is_named(tmp_path, monkeypatch):
     save_folder(tmp_path, ["train/a/0.png", "train/b/0.png", "test/a/0.png"])
     train = load_data(str(tmp_path)).train
     (tmp_path / "train/b/0.png").write_text("junk")
-    with pytest.raises(InputError, match=r"^\S+b/0\.png is damaged.*it\.$"), reporting_bad_files():
+    with pytest.raises(InputError, match=r"^\S+b/0\.png is damaged.*it\.$"):
         list(batches(train, 2, seed=0, epoch=0))

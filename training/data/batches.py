@@ -1,18 +1,18 @@
 """One epoch of training batches, as a function of the seed."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import collections
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-import tensorflow as tf
 
-from gbn_core.errors import InputError
 from gbn_keras.choosing.balance import balanced_order
 from training.data.split import Split
 
-_PARALLEL_BATCHES = 4
-_PREFETCHED_BATCHES = 2
+Batch = tuple[np.ndarray, np.ndarray]
+
+_BATCHES_AHEAD = 4
 
 
 def batches(
@@ -25,16 +25,19 @@ def batches(
     crop: int = 0,
     flip: bool = False,
     balance: bool = False,
-) -> tf.data.Dataset:
+) -> Iterator[Batch]:
     """Returns the epoch's (float32 images, int32 labels), from batch number `start` on.
 
     Order and augmentation depend on (seed, epoch, batch number) alone. The last batch may be
     short. `crop` pads each side with that many black pixels and crops back at a random place;
     `flip` mirrors half of the images left to right; `balance` draws each class equally often.
     """
+    shuffler = _generator(seed, epoch)
+    order = balanced_order(split.labels, shuffler) if balance else shuffler.permutation(len(split))
 
-    def load(number: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        random = _generator(seed, epoch, int(number))
+    def load(number: int) -> Batch:
+        indices = order[number * batch_size : (number + 1) * batch_size]
+        random = _generator(seed, epoch, number)
         images = split.images(indices)
         if crop:
             images = _random_crop(images, crop, random)
@@ -42,35 +45,18 @@ def batches(
             images = _random_flip(images, random)
         return images, split.labels[indices]
 
-    def load_tensors(number: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        images, labels = tf.numpy_function(load, [number, indices], [tf.float32, tf.int32])
-        return tf.ensure_shape(images, (None, *split.image_shape)), tf.ensure_shape(labels, [None])
-
-    shuffler = _generator(seed, epoch)
-    order = balanced_order(split.labels, shuffler) if balance else shuffler.permutation(len(split))
-    options = tf.data.Options()
-    # An epoch would end by waiting up to a minute for the tuner's thread to wake.
-    options.autotune.enabled = False
-    return (
-        tf.data.Dataset.from_tensor_slices(order)
-        .batch(batch_size)
-        .enumerate()
-        .skip(start)
-        .map(load_tensors, num_parallel_calls=_PARALLEL_BATCHES, deterministic=True)
-        .prefetch(_PREFETCHED_BATCHES)
-        .with_options(options)
-    )
+    return _prefetched(load, range(start, math.ceil(len(order) / batch_size)))
 
 
-@contextmanager
-def reporting_bad_files() -> Iterator[None]:
-    """Restores the `InputError` about a file, which tf.data wraps in an error of its own."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        if found := re.search(rf"{InputError.__name__}: (.+)", error.message):
-            raise InputError(found[1]) from error
-        raise
+def _prefetched(load: Callable[[int], Batch], numbers: range) -> Iterator[Batch]:
+    """`Executor.map` would load the whole epoch into memory at once."""
+    pending: collections.deque[Future[Batch]] = collections.deque()
+    with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
+        for number in numbers:
+            pending.append(threads.submit(load, number))
+            if len(pending) > _BATCHES_AHEAD:
+                yield pending.popleft().result()
+        yield from (batch.result() for batch in pending)
 
 
 def _generator(seed: int, *stream: int) -> np.random.Generator:

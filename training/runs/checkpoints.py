@@ -17,6 +17,7 @@ from gbn_cli.commands import Failure
 from gbn_core.destination import replacing
 from gbn_core.errors import InputError
 from gbn_core.migrations import current_checkpoint, require_known_format
+from gbn_keras import AdversarialModel
 
 FORMAT = 2
 KEPT = 3
@@ -33,7 +34,7 @@ class Position:
     history: list[dict[str, float]] = field(default_factory=list)
 
 
-def _keyed_parts(model: Any) -> dict[str, dict[str, Any]]:
+def _keyed_parts(model: AdversarialModel) -> dict[str, dict[str, Any]]:
     """The variables of each part of the model's state, by their keys in a checkpoint."""
     of_optimizers = {
         id(each) for each in (*model.optimizer.variables, *model.memory.optimizer_variables())
@@ -51,11 +52,11 @@ def _keyed_parts(model: Any) -> dict[str, dict[str, Any]]:
     return parts
 
 
-def _variables(model: Any) -> dict[str, Any]:
+def _variables(model: AdversarialModel) -> dict[str, Any]:
     return {key: each for part in _keyed_parts(model).values() for key, each in part.items()}
 
 
-def snapshot(model: Any) -> dict[str, np.ndarray]:
+def snapshot(model: AdversarialModel) -> dict[str, np.ndarray]:
     """On several machines all must call this together, as reading a metric sums over them."""
     return {name: np.asarray(variable.numpy()) for name, variable in _variables(model).items()}
 
@@ -101,24 +102,26 @@ def newest_intact(folder: Path) -> bytes:
 
 
 def _unpack(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    if zipfile.ZipFile(io.BytesIO(content)).testzip():
-        raise ValueError("wrong checksum")
-    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
-        arrays = dict(archive)
+    # A checksum is compared only at a member's end, which NumPy misses after a damaged header.
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        arrays = {
+            name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+            for name in archive.namelist()
+        }
     header = json.loads(arrays.pop("header").item())
     if header["format"] <= FORMAT and header.pop("arrays") != sorted(arrays):
         raise ValueError("missing arrays")
     return arrays, header
 
 
-def restore(model: Any, content: bytes) -> Position:
+def restore(model: AdversarialModel, content: bytes) -> Position:
     arrays, header = _unpack(content)
     keys = {part: list(variables) for part, variables in _keyed_parts(model).items()}
     assign(model, current_checkpoint(arrays, header.pop("format"), keys))
     return Position(**header)
 
 
-def assign(model: Any, arrays: Mapping[str, np.ndarray | None]) -> None:
+def assign(model: AdversarialModel, arrays: Mapping[str, np.ndarray | None]) -> None:
     """A variable whose array is None keeps its value."""
     variables = _variables(model)
     given = {key: array for key, array in arrays.items() if array is not None}

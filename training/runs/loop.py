@@ -1,8 +1,9 @@
-"""The epochs of a run. Unlike `fit`, it resumes in mid-epoch and works on several machines."""
+"""The epochs of a run, on either backend. Unlike `fit`, it resumes in mid-epoch."""
 
 import contextlib
 import csv
 import io
+import json
 import math
 import signal
 import time
@@ -18,15 +19,14 @@ from gbn_cli.commands import Failure
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_keras.fitting import statistics
-from gbn_keras.fitting.epochs import EpochKeeper
-from gbn_keras.fitting.lag import gap_warning, may_lag
+from gbn_keras.fitting.lag import catch_up
 from gbn_keras.fitting.state import packed, unpack_into
 from training.data import Split, digest
-from training.data.batches import batches, reporting_bad_files
+from training.data.batches import Batch, batches
 from training.recipes import Recipe
 from training.runs import checkpoints
+from training.runs.compiled_steps import CompiledSteps
 from training.runs.progress import EpochProgress
-from training.runs.replicas import ReplicatedSteps
 
 # Enough for all of CIFAR-10. Of more, an even sample tells whether the images have changed.
 DIGESTED_VALUES = 2**28
@@ -34,7 +34,7 @@ DIGESTED_VALUES = 2**28
 
 @dataclass
 class Loop:
-    compiled: ReplicatedSteps
+    compiled: CompiledSteps
     recipe: Recipe
     train: Split
     validation: Split
@@ -47,44 +47,44 @@ class Loop:
 
     def run(self) -> list[str]:
         """Trains to the last epoch, from the newest checkpoint. Returns any warnings."""
-        self.keeper = EpochKeeper()
-        self.keeper.set_model(self.model)
-        self.keeper.set_params({"epochs": self.recipe.epochs, "steps": self.steps})
-        self.keeper.on_train_begin()
+        model = self.model
+        model.begin_training(self.recipe.epochs, self.steps)
         self.saved_at = time.monotonic()
-        with _noting_signals() as self.signals, reporting_bad_files():
+        with _noting_signals() as self.signals:
             while self.position.epoch < self.recipe.epochs:
                 self._epoch()
-        last_statistics = statistics.packed_statistics(self.model.classifier)
-        warnings = self.keeper.conclude()
-        is_last_epoch = last_statistics == statistics.packed_statistics(self.model.classifier)
         logs = self.position.history[-1]
-        if may_lag(logs) and self._renew_statistics():
-            logs = logs | self._validation_logs()
-            self.cluster.say(f"Clean validation accuracy is now {logs['val_clean_accuracy']:.0%}.")
-            if is_last_epoch:
-                self.position.history[-1] = logs
+        last_statistics = statistics.packed_statistics(model.classifier)
+        warnings = model.end_training(self.cluster.say)
+        figures, gap = catch_up(
+            model.classifier,
+            logs,
+            last_statistics,
+            self._renew_statistics,
+            self._validate_again,
+            self.cluster.say,
+        )
+        logs |= figures
         self._keep_saved_weights()
         self._write_history()
-        if gap := gap_warning(logs, None):
-            warnings.insert(0, gap)
-        if self.model.best is not None:
-            self.cluster.say(f"Keeping epoch {int(self.model.best.epoch_count.numpy())}.")
-        if self.model.gate_tally is not None and self.model.gate_accuracies:
-            self.cluster.say(self.model.gate_tally.summary())
-        return warnings
+        return [gap, *warnings] if gap else warnings
 
-    def _renew_statistics(self) -> bool:
+    def _renew_statistics(self) -> statistics.Inference:
         """No checkpoint holds them, so a run that goes on trains as an unbroken one would."""
         inference = None
         if self.cluster.is_chief:
-            with reporting_bad_files():
-                unseen = self._batches(self.recipe.epochs).as_numpy_iterator()
-                inference = statistics.renew_if_lagging(self.model, unseen)
-        is_renewed = inference is not None and inference.is_renewed
-        if inference is not None and is_renewed:
-            self.cluster.say(inference.describe())
-        return self._follow_chief(statistics.moving_statistics(self.model.classifier), is_renewed)
+            inference = statistics.renew_if_lagging(self.model, self._batches(self.recipe.epochs))
+        counts = json.loads(self.cluster.from_chief(json.dumps(inference).encode()))
+        inference = statistics.Inference(*counts)
+        self._follow_chief(
+            statistics.moving_statistics(self.model.classifier), inference.is_renewed
+        )
+        return inference
+
+    def _validate_again(self) -> dict[str, float]:
+        logs = self._validation_logs()
+        self.cluster.say(f"Clean validation accuracy is now {logs['val_clean_accuracy']:.0%}.")
+        return logs
 
     def _keep_saved_weights(self) -> None:
         """The report must be of the saved model, also where an older release saved it."""
@@ -93,13 +93,12 @@ class Loop:
             self.model.classifier.load_weights(path)
         self._follow_chief(self.model.classifier.weights, is_saved)
 
-    def _follow_chief(self, variables: list[Any], has_changed: bool) -> bool:
-        """Gives every machine the chief's values if it has changed them, and says if it has."""
+    def _follow_chief(self, variables: list[Any], has_changed: bool) -> None:
+        """Gives every machine the chief's values, if it has changed them."""
         if content := self.cluster.from_chief(packed(variables) if has_changed else b""):
             unpack_into(variables, content)
-        return bool(content)
 
-    def _batches(self, epoch: int, start: int = 0) -> Any:
+    def _batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         recipe = self.recipe
         return batches(
             self.train,
@@ -116,8 +115,8 @@ class Loop:
         is_chief = self.cluster.is_chief
         content = checkpoints.newest_intact(self.folder / "checkpoints") if is_chief else b""
         content = self.cluster.from_chief(content)
-        stride = math.ceil(len(self.train) * math.prod(self.train.image_shape) / DIGESTED_VALUES)
-        sample = digest(self.train.take(slice(None, None, stride)))
+        interval = math.ceil(len(self.train) * math.prod(self.train.image_shape) / DIGESTED_VALUES)
+        sample = digest(self.train.take(slice(None, None, interval)))
         fingerprint = f"{zlib.crc32(self.train.labels.tobytes()):08x}-{sample}"
         if not content:
             return checkpoints.Position(fingerprint)
@@ -136,8 +135,7 @@ class Loop:
         recipe, position, model = self.recipe, self.position, self.model
         if position.batch == 0:
             model.reset_metrics()
-            self.keeper.on_epoch_begin(position.epoch)
-        self.keeper.is_mid_epoch = True
+            model.begin_epoch(position.epoch)
         self.cluster.say(f"Epoch {position.epoch + 1}/{recipe.epochs}")
         progress = EpochProgress(self.steps, position.batch, self.cluster.is_chief)
         began = time.monotonic() - position.seconds
@@ -150,16 +148,17 @@ class Loop:
             position.seconds = time.monotonic() - began
             self._require_finite("The loss", [logs["loss"]])
             progress.update(position.batch, logs)
-            self._save_or_stop(*votes.numpy())
+            self._save_or_stop(*np.asarray(votes))
 
         logs = model.get_metrics_result()
+        model.end_epoch()
         if (recipe.epochs - position.epoch - 1) % (recipe.validate_every or 1) == 0:
             logs |= self._validation_logs()
         logs = {name: float(value) for name, value in logs.items()}
         self._require_finite("A weight", model.classifier.get_weights())
-        self.keeper.on_epoch_end(position.epoch, logs)
+        model.note_validation(position.epoch, logs)
         progress.finish(logs)
-        if model.guard is not None and model.guard.is_collapsed:
+        if model.has_collapsed:
             self.cluster.say("Training has collapsed. It goes on, in case it recovers.")
         row = {"epoch": position.epoch + 1, **logs, "seconds": round(time.monotonic() - began, 2)}
         self.position = checkpoints.Position(
@@ -170,7 +169,6 @@ class Loop:
         self._save_or_stop(False, any(self.cluster.gather(bytes(len(self.signals)))))
 
     def _validation_logs(self) -> dict[str, float]:
-        self.keeper.on_test_begin()
         self.model.reset_metrics()
         for batch in batches(self.validation, self.recipe.batch_size, seed=0, epoch=0):
             self.compiled.validate(*batch, np.zeros(2, "float32"))

@@ -29,12 +29,12 @@ from training.run_data import data_of
 from training.runs import assembly, checkpoints
 from training.runs.announcement import describe_forecast, describe_model
 from training.runs.budget import Forecast, examples_left
+from training.runs.compiled_steps import CompiledSteps
 from training.runs.folder import store_recipe
 from training.runs.loop import Loop
 from training.runs.memory import require_room
 from training.runs.pace import attack_pace, training_pace
 from training.runs.precision import fastest_precision, training_in
-from training.runs.replicas import ReplicatedSteps
 
 EXPORTS: dict[Literal["onnx", "saved_model"], str] = {
     "saved_model": "saved_model",
@@ -42,13 +42,15 @@ EXPORTS: dict[Literal["onnx", "saved_model"], str] = {
 }
 
 
-def carry_out(
+def run_pipeline(
     recipe: Recipe, folder: Path, cluster: Cluster, data: Data | None, began: float
 ) -> None:
     """`data` is None if it must first be fitted to a starting model. `began` is monotonic time."""
     keras.utils.set_random_seed(recipe.seed)
-    has_begun = bool(cluster.from_chief(bytes(checkpoints.exist(folder / "checkpoints"))))
-    with cluster.strategy.scope():
+    has_begun = bool(
+        cluster.from_chief(b"yes" if checkpoints.exist(folder / "checkpoints") else b"")
+    )
+    with cluster.scope():
         method = assembly.make_method(recipe)
         # A checkpoint replaces every weight, so a run that has one needs only the layers.
         layers_only = {"weights": "none", "model": model_to_resume_with(recipe.model)}
@@ -73,12 +75,12 @@ def carry_out(
     test = order.first(recipe.examples)
 
     with training_in(classifier, recipe.precision, trial_shape):
-        with cluster.strategy.scope():
+        with cluster.scope():
             threat = gbn.ThreatModel(**recipe.training_radii)
             model = gbn.AdversarialModel(classifier, threat, method, seed=recipe.seed)
             model.build((None, *data.image_shape))
             model.compile(assembly.make_optimizer(recipe))
-        steps, forecast = ReplicatedSteps(model, cluster), None
+        steps, forecast = CompiledSteps(model, cluster), None
         is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
         attacks = attack_pace(classifier, recipe, train) if is_timed else None
         if attacks is not None and not has_begun:
@@ -183,6 +185,13 @@ def _save_and_export(classifier: keras.Model, metadata: Metadata, folder: Path) 
     """Returns a warning for each export that the model does not allow; the run goes on."""
     if not (folder / "model.keras").exists():
         save_keras(classifier, folder / "model.keras", metadata)
+    if keras.backend.backend() != "tensorflow":
+        onnx = folder / EXPORTS["onnx"]
+        print(
+            "The model is saved as model.keras, and not exported: that needs TensorFlow. Where it "
+            f"is installed, run: KERAS_BACKEND=tensorflow gbn-export {folder} --onnx {onnx}"
+        )
+        return []
     # The file has plain variables, where the classifier's may be mirrored.
     saved, warnings = load_model(folder / "model.keras").function, []
     for kind, name in EXPORTS.items():
