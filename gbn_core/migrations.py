@@ -3,6 +3,7 @@
 The rest of the code reads and writes today's formats alone, and calls this where it opens a file.
 """
 
+import enum
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -71,6 +72,26 @@ def is_file_of_removed_model(stored: str, wanted: str) -> bool:
     return is_removed and PurePath(wanted).name == f"{_REMOVED_MODEL}.keras"
 
 
+# Data. A run keeps its images, and a model is never tested on those that it was trained on.
+
+
+class DataRules(enum.IntEnum):
+    """How a data set is read and split. Runs and evaluations store the first two as numbers."""
+
+    # The first release's split, order and pixels, for the work that it began.
+    FIRST_RELEASE = 1
+    CURRENT = 2
+    # Its split alone, which went by the files' names, with today's checks for copies and damage.
+    FIRST_SPLIT = 3
+
+
+def data_rules_for(rules: int, resize_rule: str | None) -> DataRules:
+    """A model that the first release trained is known by its resize rule, and keeps its split."""
+    if rules == DataRules.CURRENT and resize_rule == FULL_DECODE_CROP:
+        return DataRules.FIRST_SPLIT
+    return DataRules(rules)
+
+
 # Recipes.
 
 
@@ -102,7 +123,8 @@ def current_recipe(keys: Mapping[str, Any], has_run: bool) -> dict[str, Any]:
 
 def implied_method_options(method: str, data_rules: int) -> dict[str, Any]:
     """In the runs and sweeps that were begun with format 1, RAMP blends however short they are."""
-    return {"projection": True} if method == "ramp" and data_rules == 1 else {}
+    blends = method == "ramp" and data_rules == DataRules.FIRST_RELEASE
+    return {"projection": True} if blends else {}
 
 
 # Checkpoints and saved `AdversarialModel`s. Both hold the training state part by part.

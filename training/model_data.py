@@ -12,7 +12,8 @@ import numpy as np
 from gbn_cli.loading import LoadedModel
 from gbn_core.errors import InputError
 from gbn_core.layout import square_image
-from gbn_core.pixels import FULL_DECODE_CROP, STORED_RESIZE_RULES
+from gbn_core.migrations import DataRules, data_rules_for
+from gbn_core.pixels import STORED_RESIZE_RULES
 from gbn_core.source import Shape
 from training.data import Data, load_data
 from training.data.classes import placeholder_names
@@ -71,7 +72,7 @@ def data_for(
     need_train: bool = True,
     *,
     resize: str | None = None,
-    rules: int = 2,
+    rules: int = DataRules.CURRENT,
     own_classes: bool = False,
 ) -> Data:
     """With `own_classes`, data of other classes than the model's keeps its own, for fine-tuning."""
@@ -82,17 +83,18 @@ def data_for(
         return load((size[0], size[1]) if size else None)
     known = model.metadata.class_names
     load = functools.partial(load, class_names=None if own_classes else known)
-    by_name = model.metadata.resize_rule == FULL_DECODE_CROP
     if not need_train:
         # The test images, and their brightness, are then those of the model's own run.
-        load = functools.partial(load, bit_depth=model.metadata.bit_depth, splits_by_name=by_name)
+        rules = data_rules_for(rules, model.metadata.resize_rule)
+        load = functools.partial(load, bit_depth=model.metadata.bit_depth, rules=rules)
     data = load(size_for(model, size), channels=image_shape_for(model)[2])
     if _flat_values(model) not in (None, math.prod(data.image_shape)):
         height, width, channels = file_shape_for(model, size)
         data = load((height, width), channels=channels)
-    if not need_train and rules > 1 and by_name and data.test.names is not None:
+    if rules == DataRules.FIRST_SPLIT and data.test.names is not None:
         with contextlib.suppress(InputError):  # Then that release cannot have trained on it.
-            data = _without_training_files(data, load(data.image_shape[:2], rules=1).test)
+            first = load(data.image_shape[:2], rules=DataRules.FIRST_RELEASE)
+            data = _without_training_files(data, first.test)
     return _following(data, tuple(known)) if own_classes and known else data
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gbn_cli.loading import LoadedModel
+from gbn_core.migrations import DataRules
 from gbn_core.pixels import RESIZE_RULES, WHOLE_IMAGE
 from training.cluster import Cluster
 from training.data import Data, describe_data, hold_out, load_data, require_test
@@ -29,7 +30,7 @@ def data_of(recipe: Recipe, start: LoadedModel | None, cluster: Cluster) -> Data
         data = load_data(recipe.data, choose_size=choose_size, **options)
     else:
         # A run of the first releases took the starting model's classes, even those that it lacked.
-        options["own_classes"] = recipe.data_rules > 1
+        options["own_classes"] = recipe.data_rules != DataRules.FIRST_RELEASE
         data = data_for(recipe.data, recipe.image_size, start, **options)
     if data.test_fault and len(data.test):
         data = _with_a_test_of_our_own(data)

@@ -1,4 +1,11 @@
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import numpy as np
+import pillow_heif
 import pytest
 import tensorflow as tf
 from PIL import ExifTags, Image
@@ -65,3 +72,33 @@ def test_unusable_files_are_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             read_image(tmp_path / name, (6, 8, 3))
+
+
+def test_pillow_is_left_as_other_code_set_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    path, filters = save_image(tmp_path / "a.png", noise(8, 8, 3)), list(warnings.filters)
+    with ThreadPoolExecutor(4) as threads:
+        images = list(threads.map(lambda _: read_image(path, (8, 8, 3)), range(40)))
+    np.testing.assert_allclose(images[-1], noise(8, 8, 3) / 255, atol=1e-7)
+    assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == (10, filters)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(path)
+
+
+def test_importing_changes_nothing_in_pillow():
+    code = (
+        "from PIL import Image\n"
+        "before = Image.MAX_IMAGE_PIXELS, dict(Image.registered_extensions())\n"
+        "import training.data\n"
+        "assert before == (Image.MAX_IMAGE_PIXELS, Image.registered_extensions())\n"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_a_phones_heic_is_read_upright(tmp_path):
+    upright = np.kron(noise(2, 1, 3), np.ones((32, 32, 1), "uint8"))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    sideways = pillow_heif.from_pillow(Image.fromarray(np.rot90(upright)))
+    sideways.save(tmp_path / "photo.HEIC", exif=exif.tobytes(), quality=-1)
+    assert np.abs(read_image(tmp_path / "photo.HEIC", (64, 32, 3)) - upright / 255).mean() < 0.02

@@ -5,6 +5,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from gbn_core.errors import InputError
+from gbn_core.migrations import DataRules
 from tests.data.helpers import noise, save_image, save_npz, tiff
 from training.data import digest, hold_out, load_data, read_image
 
@@ -65,7 +66,7 @@ def test_a_released_model_is_tested_on_its_own_split_less_the_copies(tmp_path):
     data = load_data(str(tmp_path), resize=FIRST_RULE, need_train=False)
     assert data.test.file_names() == unseen
     np.testing.assert_array_equal(data.test.images(slice(None)), [images[name] for name in unseen])
-    padded = load_data(str(tmp_path), resize="pad", splits_by_name=True, need_train=False)
+    padded = load_data(str(tmp_path), resize="pad", rules=DataRules.FIRST_SPLIT, need_train=False)
     assert padded.test.file_names() == unseen
 
 

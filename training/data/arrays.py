@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gbn_core.errors import InputError
+from gbn_core.migrations import DataRules
 from gbn_core.pixels import ROUNDING
 from training.data.classes import number_classes, placeholder_names
 from training.data.copies import number_images, with_honest_test
@@ -70,7 +71,7 @@ def data_from_arrays(
         left_out=dict(left_out or {}),
         resized=None if image_shape == stored_shape else f"The {height}x{width}x{channels} images",
     )
-    if request.rules == 1:
+    if request.rules == DataRules.FIRST_RELEASE:
         return data
     identities = number_images(_fingerprints(train.images, test.images))
     data = replace(

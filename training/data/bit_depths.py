@@ -93,12 +93,12 @@ def _colour_values(image: ImageFile) -> np.ndarray:
     layout = _colour_layout(image)
     assert layout is not None and image.fp is not None
     other = layout[:-1] + ("L" if layout.endswith("B") else "B")
-    with Image.open(image.fp, formats=["PNG", "TIFF"]) as twin:
-        twin.tile = [
+    with Image.open(image.fp, formats=["PNG", "TIFF"]) as reopened:
+        reopened.tile = [
             tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
-            for tile in twin.tile
+            for tile in reopened.tile
         ]
-        low = np.asarray(twin)
+        low = np.asarray(reopened)
     return np.asarray(image).astype(np.uint16) << 8 | low
 
 

@@ -1,14 +1,12 @@
 """From an image file to pixels, the same way for training, evaluation and prediction."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as OpenImage
 
@@ -16,11 +14,10 @@ from gbn_core.errors import InputError
 from gbn_core.pixels import FULL_DECODE_CROP
 from training.data import bit_depths, resizing
 from training.data.limits import MAX_PIXELS, check_pixels
+from training.data.pillow_settings import allowing_photos
 from training.data.split import ImageShape, to_unit_range
 
 ImageFile = Path | IO[bytes]
-
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -45,12 +42,6 @@ _SIDEWAYS = {_TURN_BY_ORIENTATION[orientation] for orientation in (5, 6, 7, 8)}
 # A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size. Models depend on when that is done.
 LEAST_DRAFTED_PIXELS = 1_000_000
 _DRAFT_MARGIN = 3
-
-# Pillow's own limit is below what phone cameras produce.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-# About odd metadata, of which only the orientation matters here.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
 
 class Rendering(NamedTuple):
@@ -115,11 +106,11 @@ def mode_for(channels: int) -> str:
 def open_image(file: ImageFile, name: str, rule: str = "crop") -> Iterator[OpenImage]:
     """Reads the header. Any failure to decode, within the block too, is reported under `name`."""
     try:
-        with ExitStack() as stack:
+        with allowing_photos(), ExitStack() as stack:
             # Given a path, Pillow maps the file into memory, which scrambles a sideways TIFF.
             if isinstance(file, Path) and rule != FULL_DECODE_CROP:
                 file = stack.enter_context(file.open("rb"))
-            image = stack.enter_context(Image.open(file, formats=_FORMATS))
+            image = stack.enter_context(_opened(file))
             check_pixels(name, image.height, image.width)
             yield image
     except (InputError, MemoryError):
@@ -132,12 +123,27 @@ def open_image(file: ImageFile, name: str, rule: str = "crop") -> Iterator[OpenI
         raise InputError(f"Cannot open {name}: {error.strerror}. Check the path.") from error
     except UnidentifiedImageError as error:
         raise InputError(
-            f"{name} is damaged or not in a known format ({', '.join(_FORMATS)}). "
+            f"{name} is damaged or not in a known format ({', '.join(_FORMATS)}, HEIF). "
             "Convert, replace or remove it."
         ) from error
     # Pillow's parsers fail on damaged bytes in every way.
     except Exception as error:
         raise InputError(f"Cannot decode {name}: {error}. Replace or remove it.") from error
+
+
+def _opened(file: ImageFile) -> OpenImage:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        # Registered as a plugin, it would change what `Image.open` does for other code.
+        import pillow_heif
+
+        if not isinstance(file, Path):
+            file.seek(0)
+        try:
+            return pillow_heif.HeifImageFile(file)
+        except SyntaxError as error:  # This is how a plugin says that the file is not its own.
+            raise UnidentifiedImageError from error
 
 
 def show(image: OpenImage, rendering: Rendering, may_draft: bool = True) -> Shown:
@@ -198,7 +204,7 @@ def in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     """`ImageOps.exif_transpose` also writes the EXIF back, which fails on any tag of odd type."""
-    # A viewer shows a photo with unreadable EXIF as it is stored.
+    # Pillow fails on damaged EXIF in every way, and a viewer shows such a photo as it is stored.
     with suppress(Exception):
         # The base method, since PNG's own decodes the pixels to look behind them.
         return _TURN_BY_ORIENTATION.get(Image.Image.getexif(image)[ExifTags.Base.Orientation])

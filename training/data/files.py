@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gbn_core.errors import InputError
+from gbn_core.migrations import DataRules
 from gbn_core.pixels import FULL_DECODE_CROP
 from training.data.bit_depths import DEPTHS, common_depth
 from training.data.classes import number_classes, sorted_names
@@ -80,7 +81,7 @@ def data_from_files(
             f"{request.source} has test images only. Add a train/ folder of class folders."
         )
 
-    if request.rules == 1:
+    if request.rules == DataRules.FIRST_RELEASE:
         used = [files.names[is_test].tolist(), files.names[~is_test & request.need_train].tolist()]
         shape = first_survey(request, tree, used)
         scan = Scan(tree, files.names, Rendering(shape, FULL_DECODE_CROP))
@@ -166,7 +167,7 @@ def _sides(
     request: Request, files: _Files, sound: np.ndarray, identities: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the positions for training and for testing. Of copies, the original comes first."""
-    if files.has_own_test or request.splits_by_name:
+    if files.has_own_test or request.rules == DataRules.FIRST_SPLIT:
         is_test = files.is_test_by_name()[sound]
         return sound[~is_test], sound[is_test]
     originals = _originals(files, sound, identities)

@@ -1,4 +1,4 @@
-"""The image shape under `rules=1`, which the runs that began under them must keep."""
+"""The image shape under the first release's rules, which the runs that it began must keep."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from gbn_core.migrations import DataRules
 from training.data.file_trees import FileTree, open_tree
 from training.data.split import ImageShape
 
@@ -20,9 +21,8 @@ class Request:
     need_train: bool
     choose_size: Callable[[ImageShape], tuple[int, int]] | None = None
     resize: str = "crop"
-    rules: int = 2
+    rules: int = DataRules.CURRENT
     bit_depth: int | None = None
-    splits_by_name: bool = False
 
     def size_for(self, stored: ImageShape, default: tuple[int, int]) -> tuple[int, int]:
         """The size to bring images to, of which most are `stored` in that shape."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from gbn_core.migrations import DataRules
 from training.data.sampling import stratified_order
 from training.data.split import Split
 
@@ -42,9 +43,9 @@ class AttackOrder:
         )
 
 
-def attack_order(test: Split, rules: int = 2) -> AttackOrder:
-    """Under `rules` 1, as in earlier releases, it is always the test set's own order."""
-    if rules == 1 or _is_well_mixed(test.labels):
+def attack_order(test: Split, rules: int = DataRules.CURRENT) -> AttackOrder:
+    """Under the first release's rules it is always the test set's own order."""
+    if rules == DataRules.FIRST_RELEASE or _is_well_mixed(test.labels):
         return AttackOrder(test, np.arange(len(test)))
     return AttackOrder(test, stratified_order(test.labels, _SEED), is_stratified=True)
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gbn_core.errors import InputError
+from gbn_core.migrations import DataRules, data_rules_for
 from gbn_core.pixels import FULL_DECODE_CROP
 from training.data.limits import check_pixels
 from training.data.request import Request
@@ -43,9 +44,8 @@ def load_data(
     need_train: bool = True,
     choose_size: Callable[[ImageShape], tuple[int, int]] | None = None,
     resize: str = "crop",
-    rules: int = 2,
+    rules: int = DataRules.CURRENT,
     bit_depth: int | None = None,
-    splits_by_name: bool = False,
 ) -> Data:
     """Opens and checks a data set, and raises `InputError` for anything wrong with it.
 
@@ -60,10 +60,8 @@ def load_data(
             there are still keep their copies out of the test.
         choose_size: Without `image_size`: from the images' usual shape to the size to use.
         resize: `crop`, `stretch` or `pad`, or the rule that a model stores.
-        rules: 1 gives the first release's split, order and pixels, for the runs that it began.
+        rules: A `DataRules`. The older ones serve the runs and models of the first release.
         bit_depth: How many bits the values of 16-bit files use. By default the files decide.
-        splits_by_name: Split as the first release did, for a model that it trained, and leave the
-            copies out of the test. Its resize rule implies this.
     """
     if not source:
         raise InputError("The data source is empty. Pass `mnist-sample`, a path or a name.")
@@ -72,9 +70,8 @@ def load_data(
             raise InputError(f"The image size {image_size} is empty. Pass one such as 32x32.")
         check_pixels("The image size", *image_size)
     check_rule(resize)
-    if rules == 1:
+    if rules == DataRules.FIRST_RELEASE:
         resize = FULL_DECODE_CROP
-    splits_by_name = splits_by_name or resize == FULL_DECODE_CROP
     names = tuple(class_names) if class_names else None
     request = Request(
         source,
@@ -84,9 +81,8 @@ def load_data(
         need_train,
         choose_size,
         resize,
-        rules,
+        data_rules_for(rules, resize),
         bit_depth,
-        splits_by_name,
     )
     for candidate in SOURCES:
         if candidate.accepts(request):
@@ -101,7 +97,11 @@ def load_data(
 
 def _loaded(load: Callable[[Request], Data], request: Request) -> Data:
     data = load(request)
-    if request.need_train or request.rules == 1 or data.test.names is not None:
+    if (
+        request.need_train
+        or request.rules == DataRules.FIRST_RELEASE
+        or data.test.names is not None
+    ):
         return data
     # Arrays are compared in memory. Training arrays that cannot be used have trained nothing.
     with suppress(InputError):

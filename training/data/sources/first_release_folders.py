@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 from gbn_core.errors import InputError
+from gbn_core.migrations import DataRules
 from training.data.file_trees import open_tree
 from training.data.files import Listing, data_from_files, image_names
 from training.data.request import Request
@@ -16,7 +17,7 @@ _TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 
 
 def accepts(request: Request) -> bool:
-    return request.rules == 1 and request.tree is not None
+    return request.rules == DataRules.FIRST_RELEASE and request.tree is not None
 
 
 def load(request: Request) -> Data:

@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import replace
 
 from gbn_core.errors import InputError
-from training.data.file_trees import FileTree
+from training.data.file_trees import FileTree, naming_damage
 from training.data.files import Listing, image_names
 from training.data.layouts.reading import NO_LABEL, Part, Reading, data_from_reading
 from training.data.request import Request
@@ -77,5 +77,6 @@ def _read_annotations(tree: FileTree, name: str) -> dict[str, str]:
             f"{tree.describe(name)} is missing, and it holds the validation labels. "
             "Restore it from the original archive."
         )
-    rows = (line.split() for line in tree.read(name).decode(errors="replace").splitlines())
+    with naming_damage(tree.describe(name)):
+        rows = [line.split() for line in tree.read(name).decode().splitlines()]
     return {row[0]: row[1] for row in rows if len(row) >= 2}
