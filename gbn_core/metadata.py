@@ -1,9 +1,10 @@
 """What travels with a model in each of its files."""
 
+import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,15 +63,11 @@ class Metadata:
     def from_json(cls, text: str | bytes, source: Path) -> Self:
         import pydantic
 
-        try:
+        with _reading(source):
             version = json.loads(text)[FORMAT_KEY]
             if version <= FORMAT:
                 stored = pydantic.TypeAdapter(cls).validate_json(text)
                 return dataclasses.replace(stored, is_stored=True)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"The metadata in {source} is damaged. Save or export the model again."
-            ) from error
         raise InputError(
             f"{source} has metadata format {version}, and this release reads up to format "
             f"{FORMAT}. Upgrade gbn-keras."
@@ -82,5 +79,16 @@ class Metadata:
             return cls()
         # Other programs may have added properties, which need not be JSON.
         keys = [*cls().to_fields(), "bit_depth"]
-        ours = [f'"{key}": {properties[key]}' for key in keys if key in properties]
-        return cls.from_json("{" + ", ".join(ours) + "}", source)
+        with _reading(source):
+            ours = {key: json.loads(properties[key]) for key in keys if key in properties}
+        return cls.from_json(json.dumps(ours), source)
+
+
+@contextlib.contextmanager
+def _reading(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The metadata in {source} is damaged. Save or export the model again."
+        ) from error

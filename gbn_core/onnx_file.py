@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from gbn_core.endings import IMAGES, Ending, ending_of
+from gbn_core.last_operation import IMAGES, Describe, LastOperation, last_operation_of
 from gbn_core.metadata import Metadata
 from gbn_core.source import Source
 
@@ -23,6 +23,18 @@ def session_for(model: Path | bytes, is_optimized: bool = True) -> Any:
     if not is_optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def describer(nodes: list[onnx.NodeProto], images: str) -> Describe:
+    """For a graph whose values go by their names."""
+    makers = {name: node for node in nodes for name in node.output}
+
+    def describe(name: str) -> tuple[str, list[str]]:
+        if name in makers:
+            return makers[name].op_type, list(makers[name].input)
+        return IMAGES if name == images else "Constant", []
+
+    return describe
 
 
 class OnnxFile(Source):
@@ -53,12 +65,5 @@ class OnnxFile(Source):
         names = {entry.value for entry in entries if entry.key == "location"}
         return [self.path, *(self.path.parent / name for name in sorted(names))]
 
-    def ending(self, inputs: np.ndarray, output: str) -> Ending:
-        makers = {name: node for node in self.nodes() for name in node.output}
-
-        def describe(name: str) -> tuple[str, list[str]]:
-            if name in makers:
-                return makers[name].op_type, list(makers[name].input)
-            return IMAGES if name == self.input_name else "Constant", []
-
-        return ending_of(output, describe)
+    def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
+        return last_operation_of(output, describer(self.nodes(), self.input_name))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gbn_core.endings import Ending
 from gbn_core.errors import InputError
+from gbn_core.last_operation import LastOperation
 
 Shape = tuple[int | None, ...]
 
@@ -32,7 +32,7 @@ class Source(ABC):
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
         """Every output by name, in inference mode, for a float32 batch in the model's own form."""
 
-    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+    def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
         """How that output is computed, as far as the model shows it."""
         return "unknown"
 
@@ -70,16 +70,19 @@ def named_outputs(returned: Any, names: Sequence[str] = ()) -> dict[str, Any]:
     return found
 
 
-def in_pieces(
+def in_batches(
     function: Callable[..., np.ndarray], size: int, *arrays: np.ndarray, is_exact: bool = False
 ) -> np.ndarray:
-    """`function` of the arrays, `size` rows at a time. `is_exact` fills the last piece up."""
+    """`function` of the arrays, `size` rows at a time. `is_exact` fills the last batch up."""
 
-    def of_piece(start: int) -> np.ndarray:
-        pieces = [array[start : start + size] for array in arrays]
-        count = len(pieces[0])
+    def of_batch(start: int) -> np.ndarray:
+        batches = [array[start : start + size] for array in arrays]
+        count = len(batches[0])
         if is_exact:
-            pieces = [np.resize(piece, (size, *piece.shape[1:])) for piece in pieces]
-        return function(*pieces)[:count]
+            batches = [np.resize(batch, (size, *batch.shape[1:])) for batch in batches]
+        return function(*batches)[:count]
 
-    return np.concatenate([of_piece(start) for start in range(0, len(arrays[0]), size)])
+    return np.concatenate([of_batch(start) for start in range(0, len(arrays[0]), size)])
+
+
+in_pieces = in_batches  # SHIM

@@ -1,1 +1,1 @@
-"""Calls any model on tensors. `gbn_core.caller` decides how; each framework has a module here."""
+"""Calls any model on tensors. `Classifier` does that, and each framework has a source here."""

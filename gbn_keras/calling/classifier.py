@@ -1,198 +1,285 @@
-"""A classifier as attacks see it: flattened images in, float32 logits out."""
+"""The one object that stands for a model wherever it is attacked, trained or exported."""
 
-import copy
+import dataclasses
+import functools
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from gbn_core.caller import BATCH_SIZE
-from gbn_core.source import in_pieces
+from gbn_core.errors import InputError
+from gbn_core.output_type import SLACK
+from gbn_core.predictor import Predictor
+from gbn_core.source import in_batches
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.adapter import Adapter
 from gbn_keras.calling.keras_model import KerasSource
-from gbn_keras.calling.working_copy import WorkingCopy, are_alike
-from gbn_keras.calling.wrapped import parts_of
-from gbn_keras.gradients.ascent import ascent
-from gbn_keras.layers.inspection import gated_layers
+from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from
+from gbn_keras.gradients import Gradient, SkipPreprocessing, SoftenedActivations
 from gbn_keras.layers.routing import routing
 
-MOST_COMPILED_FUNCTIONS = 128
+MOST_TRACES = 128
 COMPARED_IMAGES = 64
+# Of the largest output: how far a translation may be off, and one of a model that rounds.
+TRANSLATION_TOLERANCE, APPROXIMATE_TOLERANCE = 1e-3, 0.1
 # Two float32 levels can lie this much further apart than their exact values.
 LEVEL_ROUNDING = 2e-7
 
-_choosing = threading.Lock()
+
+class _Traces:
+    """What was compiled for a model, or read from a trace of it. The least used go first."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Hashable, Any] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = make()
+            self._kept.move_to_end(key)
+            if len(self._kept) > MOST_TRACES:
+                self._kept.popitem(last=False)
+            return self._kept[key]
 
 
-class Classifier:
-    """Stands for a classifier, which the caller keeps alive.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Classifier(Predictor):
+    """A model from images in [0, 1], channels-last or flattened, to float32 logits.
+
+    `calling.wrapped.classifier_of` builds one. `outputs` and `decisions` call the real model,
+    uncompiled, and so share nothing with the traces that attacks follow.
 
     Attributes:
-        real: Calls the real model, uncompiled. It shares nothing with the attacks' traces.
-        attacked: Calls what the attacks follow, which may be a copy.
-        num_domains: Branches in its gated layers, or 0 if it has none that can be reached.
+        rewritten: What traces call in place of `source`, if there is a faster form.
+        obstacle: Why the model gives no gradients, if it gives none.
+        reaches_scores: Whether the logits are read from before a final softmax or sigmoid.
         is_eight_bit: Whether only points of whole levels count.
         votes: The passes whose commonest answer is the model's.
         surrogate: Another model, whose gradients an attack may borrow.
     """
 
-    is_eight_bit, votes = False, 1
+    source: TensorSource
+    rewritten: TensorSource | None = None
+    obstacle: str | None = None
+    reaches_scores: bool = False
+    num_domains: int = 0  # in its gated layers; 0 if it has none that can be reached
+    is_eight_bit: bool = False
+    votes: int = 1
     surrogate: "Classifier | None" = None
+    traces: _Traces = dataclasses.field(default_factory=_Traces, repr=False)
 
-    def __init__(self, classifier: Any, image_shape: tuple[int, ...], batch_size: int) -> None:
-        self.image_shape = image_shape
-        self._facts: dict[str, Any] = {}
-        self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-        self.real = Adapter(*parts_of(classifier), image_shape, batch_size)
-        self.real.settle()
-        self.attacked, self._working_copy = copy.copy(self.real), None
-        self.probes = self.real.probes.reshape(len(self.real.probes), -1)
-        self.num_classes = self.real.reading.num_classes
-        if isinstance(source := self.real.source, KerasSource):
-            self._working_copy = WorkingCopy(source, self.real.first_inputs(self.real.layout))
-            self.real.source = self._working_copy.judged
-            self.attacked.source = self._working_copy.attacked
-        with routing() as seen:
-            self.real_outputs(self.probes[:1])
-        gates = seen.gate_logits if source.shows_gates and self.is_differentiable else []
-        self.num_domains = max((gate.shape[-1] for gate in gates), default=0)
-        # Traced now, it is at least as old as any other trace when `is_stale` asks it.
-        self.predict_logits(self.probes[:1])
+    def checked(self) -> Self:
+        """With what the probes show of its gradients, its scores and its gates."""
+        with backend.eagerly():
+            query = Query(self.output, self.output_type.width)
+            obstacle = self._traced.gradient_obstacle(self.first_inputs(), query)
+            with routing() as seen:
+                if self.source.shows_gates and obstacle is None:
+                    self.outputs(self.probes[:1])
+            return dataclasses.replace(
+                self,
+                obstacle=obstacle,
+                reaches_scores=self.output_type.is_activation and obstacle is None,
+                num_domains=max((gate.shape[-1] for gate in seen.gate_logits), default=0),
+            ).checked_on(self.probes)
+
+    def checked_on(self, images: np.ndarray) -> Self:
+        """Without a translation, or scores behind an activation, that the first images contradict.
+
+        Probes can miss that, if the model gives them all one answer.
+        """
+        images = images[:COMPARED_IMAGES]
+        if self.obstacle is None and (obstacle := self._disagreement(images)):
+            return dataclasses.replace(self, obstacle=obstacle, reaches_scores=False, num_domains=0)
+        if self.reaches_scores and not self._scores_fit(images):
+            return dataclasses.replace(self, reaches_scores=False)
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """With another `batch_size`, `votes`, `is_eight_bit` or `surrogate`."""
+        surrogate = changes.get("surrogate", self.surrogate)
+        if surrogate is not None and surrogate is not self.surrogate:
+            if not surrogate.is_differentiable:
+                raise InputError(f"The surrogate gives no gradients: {surrogate.obstacle}.")
+            if surrogate.num_classes != self.num_classes:
+                raise InputError(
+                    f"The surrogate has {surrogate.num_classes} classes, and the model has "
+                    f"{self.num_classes}."
+                )
+            # A trace may hold the surrogate.
+            changes["traces"] = _Traces()
+        return dataclasses.replace(self, **changes)
+
+    def through(self, model: keras.Model) -> Self:
+        """The same classifier, whose traces call a rewritten copy of its Keras model."""
+        return dataclasses.replace(self, rewritten=KerasSource(model), traces=_Traces())
 
     @property
-    def batch_size(self) -> int:
-        """The most images that the model is given at once."""
-        return self.real.batch_size
+    def _traced(self) -> TensorSource:
+        return self.rewritten or self.source
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """All that a trace may read."""
+        found = self._traced.variables + (self.surrogate.variables if self.surrogate else [])
+        return list({id(each): each for each in found}.values())
 
     @property
     def is_differentiable(self) -> bool:
-        return self.attacked.obstacle is None
+        return self.obstacle is None
+
+    @property
+    def has_exact_logits(self) -> bool:
+        """False if they are the logarithm of probabilities, which can underflow."""
+        return self.output_type.returns != "probabilities" or self.reaches_scores
 
     @property
     def is_thread_safe(self) -> bool:
-        return self.real.source.is_thread_safe and (
-            not self.surrogate or self.surrogate.is_thread_safe
-        )
+        return self.source.is_thread_safe and (not self.surrogate or self.surrogate.is_thread_safe)
 
     def allowed(self, radius: float) -> float:
-        return radius + LEVEL_ROUNDING * self.is_eight_bit
-
-    def detours(self) -> tuple[str, ...]:
-        """The guides that would go around something that hides the model's gradient."""
-        if "detours" not in self._facts:
-            found = self.attacked.source.own_detours(
-                self.real.first_inputs(self.real.layout), self.attacked.query()
-            )
-            if found is None:
-                found = backend.hidden_gradients(
-                    lambda x: self.logits(x, "past-front"), self.image_shape
-                )
-            self._facts["detours"] = tuple(sorted(found, reverse=True))
-        return self._facts["detours"]
-
-    def limited_to(self, batch_size: int) -> "Classifier":
-        """The same victim and compiled functions, under another `batch_size`."""
-        limited = copy.copy(self)
-        limited.real = copy.copy(self.real)
-        limited.real.batch_size = batch_size
-        return limited
-
-    def confirm_copy(self, images: np.ndarray) -> None:
-        """Gives up a translation, or logits behind an activation, that these images contradict."""
-        checker = copy.copy(self.attacked)
-        checker.batch_size = self.batch_size
-        if self.is_differentiable and (found := checker.disagreement(images[:COMPARED_IMAGES])):
-            self.attacked.obstacle = found
-            self._compiled.clear()
-        elif self.is_differentiable and checker.has_wrong_scores(images[:COMPARED_IMAGES]):
-            self.attacked.give_up_scores()
-            self.real.give_up_scores()
-            self._compiled.clear()
-
-    def is_stale(self) -> bool:
-        """Whether the classifier has changed in a way that its traces have not followed."""
-        if self._working_copy is not None and not self._working_copy.follow():
-            return True
-        if not self.real.source.shows_gates:  # Other frameworks' models are never in a trace.
-            return False
-        traced = self.attacked.own_outputs(self.predict_logits(self.probes[5:7]))
-        return not are_alike(ops.convert_to_numpy(traced), self.real_outputs(self.probes[5:7]))
-
-    def logits(self, images: Tensor, detour: str | None = None) -> Tensor:
-        """`detour` names the backward pass that they are meant for."""
-        with backend.prepared_for(detour):
-            return self.attacked.logits(ops.reshape(images, (-1, *self.image_shape)), detour=detour)
-
-    def climb(self, attack: Any, problem: Any, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return ascent(lambda at: attack.objective(self, problem, at), point)
-
-    def predict_logits(self, images: np.ndarray) -> np.ndarray:
-        return self.in_batches("logits", self.logits, images)
-
-    def real_outputs(self, images: np.ndarray) -> np.ndarray:
-        return self.real.outputs(images.reshape(-1, *self.image_shape))
+        """The greatest distance at which an example counts as within `radius`."""
+        return radius + LEVEL_ROUNDING if self.is_eight_bit else radius
 
     def decisions(self, images: np.ndarray) -> np.ndarray:
         """The class that the real model gives each image; -1 where its output is not finite."""
         if self.votes == 1:
-            return self._answers(images)
-        answers = np.stack([self._answers(images) for _ in range(self.votes)], axis=1)
-        return np.array([np.bincount(row + 1).argmax() - 1 for row in answers], "int32")
+            return self._classes(images)
+        classes = np.stack([self._classes(images) for _ in range(self.votes)], axis=1)
+        return np.array([np.bincount(row + 1).argmax() - 1 for row in classes], "int32")
 
-    def _answers(self, images: np.ndarray) -> np.ndarray:
-        reading, outputs = self.real.reading, self.real_outputs(images)
-        classes = reading.classes(outputs)
+    def _classes(self, images: np.ndarray) -> np.ndarray:
+        kind, outputs = self.output_type, self.outputs(images)
+        classes = kind.classes(outputs)
         is_tied = (outputs == outputs.max(1, keepdims=True)).sum(1) > 1
-        if reading.returns == "probabilities" and not reading.sums_to_one and is_tied.any():
+        if kind.returns == "probabilities" and not kind.sums_to_one and is_tied.any():
             # Saturated sigmoids tie at 1, and would hide every attack on their logits.
             classes[is_tied] = self.predict_logits(images[is_tied]).argmax(1)
         return classes
 
+    def predict_logits(self, images: np.ndarray) -> np.ndarray:
+        """What `logits` gives, compiled."""
+        if self.obstacle is not None or self.source.is_approximate:
+            return super().predict_logits(images)
+        return self._logits_from(self._answers(images, self.reaches_scores), np)
+
+    def logits(
+        self, images: Tensor, training: bool = False, backward: Gradient | None = None
+    ) -> Tensor:
+        """For at least two classes. `backward` is the backward pass that they are meant for."""
+        if self.obstacle is not None:
+            return self._logits_from_host(images)
+        query = Query(self.output, self.output_type.width, self.reaches_scores, training, backward)
+        logits = self._logits_from(self._answer(images, query), ops)
+        # The other backward passes would go through this correction, and it would cancel them.
+        if self.source.is_approximate and isinstance(backward, SoftenedActivations | None):
+            return logits + ops.stop_gradient(self._logits_from_host(images) - logits)
+        return logits
+
+    def logits_of(self, outputs: Tensor) -> Tensor:
+        """From what its Keras model returned to someone else."""
+        if isinstance(outputs, Answer):  # SHIM
+            return self._logits_from(self._as_rows(outputs), ops)  # SHIM
+        query = Query(self.output, self.output_type.width, self.reaches_scores)
+        return self._logits_from(self._as_rows(answer_from(outputs, query)), ops)
+
+    def own_outputs(self, logits: Tensor) -> Tensor:
+        """What the model returns where it has these logits, as `(batch, width)`."""
+        kind = self.output_type
+        if kind.width == 1:
+            logits = logits[:, 1:] - logits[:, :1]
+            if kind.returns == "log-probabilities":
+                return ops.log_sigmoid(logits)
+        if kind.returns != "probabilities":
+            return logits
+        return ops.softmax(logits) if kind.sums_to_one else ops.sigmoid(logits)
+
+    def hidden_gradients(self) -> set[str]:
+        """The names of the gradients that would go around something in the model."""
+
+        def find() -> set[str]:
+            if self.source.has_own_backward:
+                query = Query(self.output, self.output_type.width, self.reaches_scores)
+                return self.source.hidden_gradients(self.first_inputs(), query)
+            from gbn_keras.gradients import on_tensorflow
+
+            logits = functools.partial(self.logits, backward=SkipPreprocessing())
+            return on_tensorflow.hidden_gradients(logits, self.image_shape)
+
+        return self.traces.get(("hidden gradients", self.reaches_scores), find)
+
     def compiled(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, compiled once for each `key`, which must cover all that it closes over."""
-        with _choosing:
-            if key not in self._compiled:
-                self._compiled[key] = backend.compile_function(
-                    function, self.attacked.source.variables
-                )
-                if len(self._compiled) > MOST_COMPILED_FUNCTIONS:
-                    self._compiled.popitem(last=False)
-            self._compiled.move_to_end(key)
-            return self._compiled[key]
+        return self.traces.get(
+            (key, self.is_differentiable, self.reaches_scores),
+            lambda: backend.compile_function(function, self.variables),
+        )
 
     def in_batches(
         self, key: Hashable, function: Callable[..., Tensor], *arrays: np.ndarray
     ) -> np.ndarray:
         run = self.compiled(key, function)
-        return in_pieces(lambda *rows: ops.convert_to_numpy(run(*rows)), self.batch_size, *arrays)
+        return in_batches(lambda *rows: ops.convert_to_numpy(run(*rows)), self.batch_size, *arrays)
+
+    def _answer(self, images: Tensor, query: Query) -> Answer:
+        return self._as_rows(self._traced.call(self.inputs(images, ops), query))
+
+    def _as_rows(self, answer: Answer) -> Answer:
+        values, width = ops.cast(answer.values, "float32"), self.output_type.width
+        is_rows = tuple(values.shape[1:]) == (width,)
+        return answer._replace(values=values if is_rows else ops.reshape(values, (-1, width)))
+
+    def _answers(self, images: np.ndarray, wants_scores: bool) -> Answer:
+        """Compiled. The checks and `predict_logits` share its trace."""
+        query = Query(self.output, self.output_type.width, wants_scores)
+        run = self.compiled(("answers", wants_scores), lambda batch: self._answer(batch, query))
+        are_scores = []
+
+        def values(batch: np.ndarray) -> np.ndarray:
+            answer = run(batch.reshape(len(batch), -1))
+            are_scores.append(bool(answer.are_scores))
+            return ops.convert_to_numpy(answer.values)
+
+        return Answer(in_batches(values, self.batch_size, images), all(are_scores))
+
+    def _logits_from(self, answer: Answer, ops: Any) -> Tensor:
+        kind = self.output_type
+        if answer.are_scores:
+            kind = dataclasses.replace(kind, returns="logits")
+        return kind.logits(answer.values, ops)
+
+    def _logits_from_host(self, images: Tensor) -> Tensor:
+        return backend.call_host(super().predict_logits, images, self.num_classes)
+
+    def _disagreement(self, images: np.ndarray) -> str | None:
+        """Compares a translation with the original."""
+        if not self.source.is_translation:
+            return None
+        with backend.true_float32():
+            expected, found = self.outputs(images), self._answers(images, False).values
+        gap = np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30)
+        if gap <= (APPROXIMATE_TOLERANCE if self.source.is_approximate else TRANSLATION_TOLERANCE):
+            return None
+        return f"its differentiable copy disagrees with it, by {gap:.2%}"
+
+    def _scores_fit(self, images: np.ndarray) -> bool:
+        answer = self._answers(images, True)
+        if not answer.are_scores:
+            return False
+        # A softmax may run along another axis than that of the classes.
+        rebuilt = ops.convert_to_numpy(self.own_outputs(self._logits_from(answer, np)))
+        return np.allclose(rebuilt, self.outputs(images), atol=SLACK, equal_nan=True)
 
 
-_victims: "weakref.WeakKeyDictionary[Any, tuple[Hashable, Classifier]]" = (
-    weakref.WeakKeyDictionary()
-)
+# SHIM
+from gbn_keras.calling.shims import install, victim_of  # noqa
 
-
-def victim_of(
-    classifier: Any, image_shape: tuple[int, ...], batch_size: int = BATCH_SIZE
-) -> Classifier:
-    """The classifier's victim, whose compiled attacks last as long as the classifier does."""
-
-    def structure() -> Hashable:
-        """What can change without showing on a probe."""
-        if not isinstance(classifier, keras.Layer):
-            return image_shape
-        gatings = tuple(layer.gating for layer in gated_layers(classifier))
-        return image_shape, gatings, tuple(map(id, classifier.variables))
-
-    known, victim = _victims.get(classifier, (None, None))
-    if victim is None or known != structure() or victim.limited_to(batch_size).is_stale():
-        victim = Classifier(classifier, image_shape, batch_size)
-        _victims[classifier] = structure(), victim
-    return victim.limited_to(batch_size)
+install(Classifier)

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from gbn_core.endings import Ending
+from gbn_core.last_operation import LastOperation
 from gbn_core.source import named_outputs
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
+from gbn_keras.calling import tensorflow_graph
 from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from
 
 ONLY_QUERIED = "it can only be queried"
@@ -40,20 +41,25 @@ class BlackBox:
 class FunctionSource(TensorSource):
     """It is given tensors if it returns tensors for them, and otherwise arrays."""
 
-    def __init__(self, reference: Callable[[], Any]) -> None:
-        self.reference = reference
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
         self._takes_tensors: bool | None = None
 
     @property
     def shows_gates(self) -> bool:  # type: ignore[override]
         return bool(self._takes_tensors)
 
+    def settings(self) -> None:
+        """A function may close over anything."""
+
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
-        function = self.reference()
+        function = self.function
         if isinstance(function, BlackBox):
             return {"0": function.query(inputs)}
         if self._takes_tensors is None:
-            with contextlib.suppress(Exception):  # If it fails on arrays too, that is reported.
+            # Arrays cannot come first: a function that takes either would lose its gradients. One
+            # of arrays may refuse a tensor in any way, and a failure on arrays too is reported.
+            with contextlib.suppress(Exception):
                 returned = keras.tree.flatten(function(ops.convert_to_tensor(inputs)))
                 self._takes_tensors = any(map(ops.is_tensor, returned))
         if self._takes_tensors:
@@ -66,13 +72,13 @@ class FunctionSource(TensorSource):
         return {name: np.asarray(each) for name, each in outputs.items()}
 
     def call(self, inputs: Tensor, query: Query) -> Answer:
-        return answer_from(named_outputs(self.reference()(inputs))[query.output], query)
+        return answer_from(named_outputs(self.function(inputs))[query.output], query)
 
-    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+    def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
         query = Query(output, 0)
         if self.gradient_obstacle(inputs, query):
             return "unknown"
-        return backend.ending(lambda x: self.call(x, query).values, inputs)
+        return tensorflow_graph.last_operation(lambda x: self.call(x, query).values, inputs)
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         return super().gradient_obstacle(inputs, query) if self._takes_tensors else ONLY_QUERIED

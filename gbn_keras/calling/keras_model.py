@@ -2,21 +2,20 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from gbn_core.endings import Ending
+from gbn_core.last_operation import LastOperation
 from gbn_core.layout import MOST_COLOUR_CHANNELS
 from gbn_core.source import Shape, named_outputs
-from gbn_keras import backend
 from gbn_keras.backend import Tensor
+from gbn_keras.calling import tensorflow_graph
 from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from, digest_of
 from gbn_keras.layers.fast_paths import fast_inference
-from gbn_keras.layers.inspection import computing_in
+from gbn_keras.layers.inspection import all_layers, computing_in
 
 # Threads take turns with layers that are switched to float32 or to their fast paths.
 _switched = threading.RLock()
@@ -30,19 +29,15 @@ def first_shape(model: keras.Layer) -> Shape | None:
 
 
 class KerasSource(TensorSource):
-    """
-    Args:
-        reference: Returns the model, so that a cache can hold it weakly.
-        in_float32: Whether to switch a mixed-precision model's layers while it runs.
-        is_fast: Whether traces use `fast_inference`.
-    """
-
     shows_gates = is_thread_safe = True
 
     def __init__(
-        self, reference: Callable[[], Any], in_float32: bool = False, is_fast: bool = False
+        self, model: Any, is_float32: bool = False, is_fast: bool = False, in_float32: bool = False
     ) -> None:
-        self.reference, self.in_float32, self.is_fast = reference, in_float32, is_fast
+        if not isinstance(model, keras.Layer):  # SHIM
+            model = model()  # SHIM
+        self.reference = model  # SHIM
+        self.model, self.is_float32, self.is_fast = model, is_float32 or in_float32, is_fast
         self.name = f"The model {self.model.name}"
         if inputs := getattr(self.model, "inputs", None):
             self.declare([(each.shape, each.dtype) for each in inputs])
@@ -55,16 +50,26 @@ class KerasSource(TensorSource):
         # Keras does not hold a model to its declared batch size.
         self.fixed_batch = None
 
-    @property
-    def model(self) -> Any:
-        return self.reference()
+    def in_float32(self) -> "KerasSource":
+        is_mixed = any(each.compute_dtype != each.variable_dtype for each in all_layers(self.model))
+        return KerasSource(self.model, True) if is_mixed else self
+
+    def fast(self) -> "KerasSource":
+        return KerasSource(self.model, True, True)
+
+    def settings(self) -> list[object]:
+        found: list[object] = list(self.variables)
+        for layer in all_layers(self.model):
+            public = (value for name, value in vars(layer).items() if not name.startswith("_"))
+            found += [layer, layer.dtype_policy, *public]
+        return found
 
     @property
     def variables(self) -> list[Tensor]:
         return self.model.variables
 
     def packed(self, inputs: Tensor) -> Any:
-        """In the list or dict that the model was drawn with."""
+        """In the list or dict that the model was built with."""
         if isinstance(self.model, keras.Function):
             return keras.tree.pack_sequence_as(self.model.input, [inputs])
         return inputs
@@ -75,7 +80,7 @@ class KerasSource(TensorSource):
 
     def _outputs(self, inputs: Tensor, training: bool, is_fast: bool = False) -> dict[str, Tensor]:
         with contextlib.ExitStack() as stack:
-            if self.in_float32:
+            if self.is_float32:
                 stack.enter_context(_switched)
                 stack.enter_context(computing_in(self.model, "float32"))
             if is_fast:
@@ -89,8 +94,10 @@ class KerasSource(TensorSource):
     def call(self, inputs: Tensor, query: Query) -> Answer:
         return answer_from(self._outputs(inputs, query.training, self.is_fast)[query.output], query)
 
-    def ending(self, inputs: np.ndarray, output: str) -> Ending:
-        return backend.ending(lambda x: self._outputs(x, training=False)[output], inputs)
+    def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
+        return tensorflow_graph.last_operation(
+            lambda x: self._outputs(x, training=False)[output], inputs
+        )
 
     def digest(self) -> str:
         return digest_of(self.model.get_weights())

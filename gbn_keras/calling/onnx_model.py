@@ -8,13 +8,12 @@ from gbn_core.errors import brief
 from gbn_core.metadata import names_a_gate
 from gbn_core.onnx_file import OnnxFile
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.onnx_program import Program
-from gbn_keras.calling.onnx_values import Untranslatable
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
+from gbn_keras.onnx_interpreter import Program, Untranslatable
 
 
 class OnnxSource(OnnxFile, TensorSource):
-    is_thread_safe = is_copy = True
+    is_thread_safe = is_translation = True
 
     @functools.cached_property
     def hides_gates(self) -> bool:  # type: ignore[override]

@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from gbn_core.endings import Ending
 from gbn_core.errors import InputError
+from gbn_core.last_operation import LastOperation
 from gbn_core.metadata import SAVED_MODEL_FILE, Metadata, names_a_gate
-from gbn_keras import backend
+from gbn_keras.calling import tensorflow_graph
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
+from gbn_keras.gradients import on_tensorflow
 
 
 class SavedModelSource(TensorSource):
@@ -50,13 +51,13 @@ class SavedModelSource(TensorSource):
         return {name: np.asarray(outputs[name]) for name in sorted(outputs)}
 
     def call(self, inputs: tf.Tensor, query: Query) -> Answer:
-        is_inlined = query.detour is not None and self._flat is not None
+        is_inlined = query.backward is not None and self._flat is not None
         scores = self._scores(query.output) if query.wants_scores else None
 
         def values(batch: tf.Tensor) -> tf.Tensor:
             batch = tf.cast(batch, self._spec.dtype)
             if is_inlined:
-                found = backend.inlined(
+                found = on_tensorflow.inlined(
                     scores or self._only(self._flat_output(query.output)), batch
                 )
             else:
@@ -67,8 +68,8 @@ class SavedModelSource(TensorSource):
             return Answer(values(inputs), scores is not None)
         count = tf.shape(inputs)[0]
         filled = tf.gather(inputs, tf.range(count + -count % size) % count)
-        pieces = tf.map_fn(values, tf.reshape(filled, (-1, size, *inputs.shape[1:])))
-        return Answer(tf.reshape(pieces, (-1, query.width))[:count], scores is not None)
+        batches = tf.map_fn(values, tf.reshape(filled, (-1, size, *inputs.shape[1:])))
+        return Answer(tf.reshape(batches, (-1, query.width))[:count], scores is not None)
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         if keras.backend.backend() != "tensorflow":
@@ -87,14 +88,16 @@ class SavedModelSource(TensorSource):
     def _flat_output(self, output: str) -> tf.Tensor:
         return self._flat.outputs[sorted(self._signature.structured_outputs).index(output)]
 
-    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+    def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
         if self._flat is None or keras.backend.backend() != "tensorflow":
             return "unknown"
-        return backend.traced_ending(self._flat.inputs[0], self._flat_output(output))
+        return tensorflow_graph.last_operation_between(
+            self._flat.inputs[0], self._flat_output(output)
+        )
 
     def _scores(self, output: str) -> Any:
         with self._flat.graph.as_default():
-            scores = backend.before_activation(self._flat_output(output))
+            scores = tensorflow_graph.scores_behind(self._flat_output(output))
         return None if scores is None else self._only(scores)
 
     def _only(self, tensor: tf.Tensor) -> Any:

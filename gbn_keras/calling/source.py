@@ -1,6 +1,5 @@
 """A source that can also be called inside a compiled function."""
 
-import contextlib
 import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,6 +10,8 @@ from gbn_core.errors import brief
 from gbn_core.source import Source
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
+from gbn_keras.calling import tensorflow_graph
+from gbn_keras.gradients import Gradient
 
 
 class Query(NamedTuple):
@@ -18,7 +19,7 @@ class Query(NamedTuple):
     width: int
     wants_scores: bool = False  # what a final softmax or sigmoid was given, in the output's place
     training: bool = False
-    detour: str | None = None  # the backward pass that it is meant for, if not the true one
+    backward: Gradient | None = None  # the backward pass that it is meant for, if not the true one
 
 
 class Answer(NamedTuple):
@@ -27,17 +28,34 @@ class Answer(NamedTuple):
 
 
 class TensorSource(Source):
-    """
+    """A model that gives tensors for tensors.
+
     Attributes:
         shows_gates: Whether its gated layers follow `gbn.routing`.
         hides_gates: Whether it is an export that has gates.
         is_thread_safe: Whether several attacks may call it at once.
-        is_copy: Whether `call` runs a translation, which `run` must confirm.
+        is_translation: Whether `call` runs a translation, which `run` must confirm.
         is_approximate: Whether the translation cannot round as the original does.
-        has_own_detours: Whether it makes them itself, being outside the backend's graph.
+        has_own_backward: Whether it changes its backward pass itself, being outside the graph.
     """
 
-    shows_gates = hides_gates = is_thread_safe = is_copy = is_approximate = has_own_detours = False
+    shows_gates = hides_gates = is_thread_safe = False
+    is_translation = is_approximate = has_own_backward = False
+
+    is_copy = property(lambda self: self.is_translation)  # SHIM
+    has_own_detours = property(lambda self: self.has_own_backward)  # SHIM
+
+    def in_float32(self) -> "TensorSource":
+        """The same model without mixed precision, as it is judged and exported."""
+        return self
+
+    def fast(self) -> "TensorSource":
+        """The same model in float32, in the form that is quickest to attack."""
+        return self
+
+    def settings(self) -> list[object] | None:
+        """What a trace of it holds fixed and its owner can change. None if that is unknown."""
+        return []
 
     @property
     def variables(self) -> list[Tensor]:
@@ -52,13 +70,9 @@ class TensorSource(Source):
         """Of its weights, if they can be read."""
         return None
 
-    def own_detours(self, inputs: np.ndarray, query: Query) -> set[str] | None:
-        """Those that apply to it, if it `has_own_detours`."""
-        return None
-
-    def softened_by(self, softness: float) -> contextlib.AbstractContextManager[None]:
-        """Tells its own detours the softness for the calls within."""
-        return contextlib.nullcontext()
+    def hidden_gradients(self, inputs: np.ndarray, query: Query) -> set[str]:
+        """The names of the gradients that have something to go around, if it `has_own_backward`."""
+        raise NotImplementedError
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         """Why it gives no gradient, if it gives none."""
@@ -76,7 +90,7 @@ class TensorSource(Source):
 
 
 def answer_from(outputs: Tensor, query: Query) -> Answer:
-    scores = backend.before_activation(outputs) if query.wants_scores else None
+    scores = tensorflow_graph.scores_behind(outputs) if query.wants_scores else None
     return Answer(outputs) if scores is None else Answer(scores, True)
 
 

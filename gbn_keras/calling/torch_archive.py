@@ -31,7 +31,7 @@ _PLAIN = ("int", "ints", "int_lists", "bool", "bools", "string", "strings")
 def read(path: Path) -> TorchSource:
     with zipfile.ZipFile(path) as archive:
         program = _Program(path, archive)
-    source = TorchSource(lambda: program)
+    source = TorchSource(program)
     source.name = str(path)
     source.declare(program.declared)
     shape = (source.fixed_batch, *(source.input_shape or ()))

@@ -3,43 +3,42 @@
 import contextlib
 import functools
 import itertools
+import math
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from keras import ops
 from torch.overrides import TorchFunctionMode
 
-from gbn_core.endings import IMAGES, Ending, ending_of
 from gbn_core.errors import brief
+from gbn_core.last_operation import IMAGES, LastOperation, last_operation_of
 from gbn_core.source import named_outputs
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
-from gbn_keras.calling.torch_detours import Detour
+from gbn_keras.gradients import SkipPreprocessing, SoftenedActivations, StraightThrough, on_torch
 
 _in_use = threading.RLock()
 
 
 class TorchSource(TensorSource):
-    usually_channels_first = has_own_detours = True
-    _softness = 0.0
+    usually_channels_first = has_own_backward = True
 
-    def __init__(self, reference: Callable[[], Any]) -> None:
-        self.reference, self._turn = reference, threading.Lock()
-        self.name = f"The module {type(reference()).__name__}"
+    def __init__(self, module: Any) -> None:
+        self.module, self.name = module, f"The module {type(module).__name__}"
 
     def _tensor(self, inputs: np.ndarray) -> torch.Tensor:
         """On the module's device, and in its precision."""
-        module = self.reference()
-        weights = itertools.chain(module.parameters(), module.buffers())
+        weights = itertools.chain(self.module.parameters(), self.module.buffers())
         like = next((each for each in weights if each.is_floating_point()), torch.zeros(()))
         return torch.tensor(inputs, dtype=like.dtype, device=like.device)
 
     def _outputs(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        with _evaluating(self.reference()) as module:
+        with _evaluating(self.module) as module:
             # The module may change its argument in place.
             return named_outputs(module(inputs.clone()))
 
@@ -59,36 +58,53 @@ class TorchSource(TensorSource):
 
     def _forward(self, query: Query, inputs: np.ndarray) -> np.ndarray:
         with torch.no_grad():
-            return np.concatenate([_array(self._values(x, query)) for x in self._pieces(inputs)])[
-                : len(inputs)
-            ]
+            values = [_array(self._values(batch, query)) for batch in self._batches(inputs)]
+        return np.concatenate(values)[: len(inputs)]
 
     def _backward(self, query: Query, inputs: np.ndarray, upstream: np.ndarray) -> np.ndarray:
         gradients: list[torch.Tensor] = []
         with torch.enable_grad():
-            for piece, weights in zip(self._pieces(inputs), self._pieces(upstream), strict=True):
-                piece.requires_grad_()
-                detour = query.detour and Detour(query.detour, piece, self._softness)
-                with detour or contextlib.nullcontext():
-                    values = self._values(piece, query)
-                # A module that cuts its gradient has none, and a detour may find one.
+            for batch, weights in zip(self._batches(inputs), self._batches(upstream), strict=True):
+                with on_torch.backward_pass(query.backward, batch.requires_grad_()):
+                    values = self._values(batch, query)
+                # A module that cuts its gradient has none, and another backward pass may find one.
                 is_cut = not values.requires_grad
                 found = (
                     [None]
                     if is_cut
-                    else torch.autograd.grad(values, piece, weights.float(), allow_unused=True)
+                    else torch.autograd.grad(values, batch, weights.float(), allow_unused=True)
                 )
-                gradients.append(torch.zeros_like(piece) if found[0] is None else found[0])
+                gradients.append(torch.zeros_like(batch) if found[0] is None else found[0])
         return _array(torch.cat(gradients).float())[: len(inputs)]
 
-    def _pieces(self, array: np.ndarray) -> tuple[torch.Tensor, ...]:
+    def _batches(self, array: np.ndarray) -> tuple[torch.Tensor, ...]:
         size = self.fixed_batch or len(array)
         filled = np.resize(array, (len(array) + -len(array) % size, *array.shape[1:]))
-        return tuple(self._tensor(piece) for piece in np.split(filled, len(filled) // size))
+        return tuple(self._tensor(batch) for batch in np.split(filled, len(filled) // size))
 
     def call(self, inputs: Tensor, query: Query) -> Answer:
+        if isinstance(query.backward, SoftenedActivations):
+            return Answer(
+                self._softened(inputs, query, query.backward.softness), query.wants_scores
+            )
         forward, backward = (functools.partial(f, query) for f in (self._forward, self._backward))
         return Answer(backend.call_host(forward, inputs, query.width, backward), query.wants_scores)
+
+    def _softened(self, inputs: Tensor, query: Query, softness: Tensor) -> Tensor:
+        """The softness is a tensor of the trace, so it reaches the host as one more column."""
+        shape = (-1, *inputs.shape[1:])
+
+        def forward(rows: np.ndarray) -> np.ndarray:
+            return self._forward(query, rows[:, :-1].reshape(shape))
+
+        def backward(rows: np.ndarray, upstream: np.ndarray) -> np.ndarray:
+            softened = query._replace(backward=SoftenedActivations(float(rows[0, -1])))
+            gradient = self._backward(softened, rows[:, :-1].reshape(shape), upstream)
+            return np.pad(gradient.reshape(len(rows), -1), [(0, 0), (0, 1)])
+
+        flat = ops.reshape(inputs, (-1, math.prod(shape[1:])))
+        rows = ops.concatenate([flat, ops.zeros_like(flat[:, :1]) + softness], axis=1)
+        return backend.call_host(forward, rows, query.width, backward)
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         try:
@@ -99,33 +115,24 @@ class TorchSource(TensorSource):
                 ).requires_grad
         except RuntimeError as error:
             return f"taking one failed ({brief(error)})"
-        return "it is cut off" if is_cut and not self.own_detours(inputs, query) else None
+        return "it is cut off" if is_cut and not self.hidden_gradients(inputs, query) else None
 
-    def own_detours(self, inputs: np.ndarray, query: Query) -> set[str]:
+    def hidden_gradients(self, inputs: np.ndarray, query: Query) -> set[str]:
         found = set()
-        for kind in ("straight-through", "past-front"):
+        for kind in (StraightThrough(), SkipPreprocessing()):
             images = self._tensor(inputs).requires_grad_()
             # A module that leaves PyTorch for NumPy refuses an input that wants a gradient.
             with (
                 contextlib.suppress(RuntimeError),
                 torch.enable_grad(),
-                Detour(kind, images, 0.0) as detour,
+                on_torch.backward_pass(kind, images) as mode,
             ):
-                found |= (
-                    {kind}
-                    if self._values(images, query).requires_grad and detour.applies
-                    else set()
-                )
+                if self._values(images, query).requires_grad and mode.applies:
+                    found.add(kind.name)
         return found
 
-    @contextlib.contextmanager
-    def softened_by(self, softness: float) -> Iterator[None]:
-        with self._turn:
-            self._softness = softness
-            yield
-
     def digest(self) -> str:
-        module = self.reference()
+        module = self.module
         tensors = {**module.state_dict(), **getattr(module, "stored_tensors", {})}.values()
         return digest_of(
             _array(each.float())
@@ -133,7 +140,7 @@ class TorchSource(TensorSource):
             if isinstance(each, torch.Tensor) and not each.is_quantized
         )
 
-    def ending(self, inputs: np.ndarray, output: str) -> Ending:
+    def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
         images = self._tensor(inputs).requires_grad_()
 
         def describe(node: Any) -> tuple[str, list[Any]]:
@@ -144,7 +151,7 @@ class TorchSource(TensorSource):
 
         with torch.enable_grad():
             last = self._outputs(images)[output].grad_fn
-        return "unknown" if last is None else ending_of(last, describe)
+        return "unknown" if last is None else last_operation_of(last, describe)
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

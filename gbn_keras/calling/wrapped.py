@@ -1,27 +1,31 @@
-"""`gbn.wrap`, and the way from anything that serves as a classifier to its source."""
+"""`gbn.wrap`, and the way from anything that serves as a model to its `Classifier`."""
 
+import dataclasses
+import operator
 import os
 import sys
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
 
-from gbn_core.caller import describe_guesses
-from gbn_core.convention import Convention
 from gbn_core.errors import InputError
 from gbn_core.layout import declared_image_shape, fits
+from gbn_core.output_type import UnclearOutput
+from gbn_core.predictor import BATCH_SIZE, describe_guesses
+from gbn_core.preprocessing import Preprocessing
+from gbn_core.source import Shape
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.adapter import Adapter
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.files import open_model
 from gbn_keras.calling.functions import FunctionSource
 from gbn_keras.calling.keras_model import KerasSource
 from gbn_keras.calling.measuring import measuring
 from gbn_keras.calling.source import TensorSource
 from gbn_keras.inputs import checked_images, unit_range
+from gbn_keras.layers.routing import current_routing
 
 SIDE_FOR_ANY_SIZE = 96
 
@@ -38,7 +42,8 @@ def wrap(
     """Any model as a Keras model from channels-last images in [0, 1] to float32 logits.
 
     One output becomes two classes, and radii stay on the [0, 1] scale. What is left as None is
-    found out and printed, or refused if it cannot be told.
+    found out and printed, or refused if it cannot be told. The result keeps what attacks compile
+    for it, so several attacks on it are quicker than on the bare model.
 
     Args:
         model: A Keras model, a `torch.nn.Module`, a function, or the path of a model's file. It is
@@ -51,10 +56,21 @@ def wrap(
         returns: `"logits"`, `"probabilities"` or `"log-probabilities"`.
     """
     arguments: Any = (scale, mean, std, channels_first, output, returns)
-    wrapped = WrappedModel(model, Convention(*arguments), tells_guesses=True)
+    wrapped = WrappedModel(model, Preprocessing(*arguments), tells_guesses=True)
     if (shape := wrapped.image_shape) is not None and None not in shape:
         wrapped.build((None, *shape))
     return wrapped
+
+
+@dataclasses.dataclass(eq=False)
+class _Kept:
+    """A wrapped model's classifiers by image shape. Keras would try to save a bare dictionary."""
+
+    called: dict[tuple[int, ...], Classifier] = dataclasses.field(default_factory=dict)
+    # Each with the source's settings at the time.
+    attacked: dict[tuple[int, ...], tuple[list[object], Classifier]] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 @keras.saving.register_keras_serializable("gbn_keras")
@@ -65,28 +81,30 @@ class WrappedModel(keras.Model):
     source: TensorSource
 
     def __init__(
-        self, model: Any, convention: Convention, tells_guesses: bool = False, **kwargs: Any
+        self, model: Any, preprocessing: Preprocessing, tells_guesses: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(**{"name": "wrapped", **kwargs, "dtype": "float32", "autocast": False})
         if isinstance(model, str | os.PathLike):
             model = open_model(model)[0]
         if isinstance(model, WrappedModel):
-            if convention not in (Convention(), Convention(returns="logits")):
+            if preprocessing not in (Preprocessing(), Preprocessing(returns="logits")):
                 raise InputError(
                     "This model is wrapped already, so it takes images in [0, 1] and returns "
                     "logits. Use it as it is, or wrap the original."
                 )
-            model, convention = model.model or model.source, model.convention
+            model, preprocessing = model.model or model.source, model.preprocessing
         self.model = model if isinstance(model, keras.Layer) else None
-        self.source = model if isinstance(model, TensorSource) else _source(lambda: model)
-        self.convention, self.tells_guesses = convention, tells_guesses
-        # Behind a function, Keras does not try to save them.
-        adapters: dict[tuple[int, ...], Adapter] = {}
-        self._adapters = lambda: adapters
+        self.source = model if isinstance(model, TensorSource) else _source(model)
+        self.preprocessing, self.tells_guesses = preprocessing, tells_guesses
+        self._kept = _Kept()
 
     @property
     def image_shape(self) -> tuple[int | None, ...] | None:
-        return declared_image_shape(self.source, self.convention.channels_first)
+        return declared_image_shape(self.source, self.preprocessing.channels_first)
+
+    @property  # SHIM
+    def convention(self) -> Any:  # SHIM
+        return self.preprocessing  # SHIM
 
     @property
     def input_shape(self) -> tuple[int | None, ...] | None:
@@ -94,39 +112,48 @@ class WrappedModel(keras.Model):
 
     @property
     def seen_shapes(self) -> list[tuple[int, ...]]:
-        return list(self._adapters())
+        return list(self._kept.called)
 
-    def adapter(self, image_shape: tuple[Any, ...]) -> Adapter:
-        adapters = self._adapters()
-        if None in image_shape and adapters:
-            return next(iter(adapters.values()))
+    def _classifier(self, image_shape: tuple[Any, ...]) -> Classifier:
+        """The model as it is, in its own precision."""
+        kept = self._kept.called
+        if None in image_shape and kept:
+            return next(iter(kept.values()))
         shape = tuple(size or SIDE_FOR_ANY_SIZE for size in image_shape)
-        if shape not in adapters:
+        if shape not in kept:
             with backend.eagerly(), measuring(self.model):
-                adapter = Adapter(self.source, self.convention, shape)
-                adapter.settle()
-            if (
-                self.tells_guesses
-                and not adapters
-                and (said := describe_guesses(adapter.summary()))
-            ):
-                print(said, file=sys.stderr)
-            adapters[shape] = adapter
-        return adapters[shape]
+                classifier = Classifier.of(self.source, self.preprocessing, shape).checked()
+            guesses = describe_guesses(classifier.summary())
+            if self.tells_guesses and guesses and not kept:
+                print(guesses, file=sys.stderr)
+            kept[shape] = classifier
+        return kept[shape]
+
+    def attacked(self, image_shape: tuple[int, ...], batch_size: int) -> Classifier:
+        """The model as attacks see it. Its traces read the weights anew at each call."""
+        settings, route = self.source.settings(), current_routing()
+        if settings is None or route.is_forced or route.temperature is not None:
+            return _attacked(self.source, self.preprocessing, image_shape, batch_size)
+        before, classifier = self._kept.attacked.get(image_shape, ([], None))
+        is_same = len(before) == len(settings) and all(map(operator.is_, before, settings))
+        if classifier is None or not is_same:
+            classifier = _attacked(self.source, self.preprocessing, image_shape, batch_size)
+            self._kept.attacked[image_shape] = settings, classifier
+        return classifier
 
     def build(self, input_shape: tuple[Any, ...]) -> None:
-        self.adapter(tuple(input_shape[1:]))
+        self._classifier(tuple(input_shape[1:]))
 
     def call(self, images: Tensor, training: bool = False) -> Tensor:
-        return self.adapter(tuple(images.shape[1:])).logits(unit_range(images), bool(training))
+        return self._classifier(tuple(images.shape[1:])).logits(unit_range(images), bool(training))
 
     def compute_output_spec(self, images: Any, training: bool = False) -> keras.KerasTensor:
-        classes = self.adapter(tuple(images.shape[1:])).reading.num_classes
+        classes = self._classifier(tuple(images.shape[1:])).num_classes
         return keras.KerasTensor((images.shape[0], classes), "float32")
 
     def around(self, model: keras.Model) -> "WrappedModel":
         """Another Keras model, called as this one is."""
-        wrapped = WrappedModel(model, self.convention, name=self.name)
+        wrapped = WrappedModel(model, self.preprocessing, name=self.name)
         for shape in self.seen_shapes[:1]:
             wrapped.build((None, *shape))
         return wrapped
@@ -137,51 +164,88 @@ class WrappedModel(keras.Model):
         return {
             "name": self.name,
             "model": keras.saving.serialize_keras_object(self.model),
-            "convention": self.convention.stated,
+            "convention": self.preprocessing.stated,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         model = keras.saving.deserialize_keras_object(config["model"])
-        return cls(model, Convention(**config["convention"]), name=config["name"])
+        return cls(model, Preprocessing(**config["convention"]), name=config["name"])
 
 
-def _source(reference: Callable[[], Any]) -> TensorSource:
-    model, torch = reference(), sys.modules.get("torch")
+def _source(model: Any) -> TensorSource:
     if isinstance(model, keras.Layer):
-        return KerasSource(reference)
-    if torch and isinstance(model, torch.nn.Module):
+        return KerasSource(model)
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
         from gbn_keras.calling.torch_module import TorchSource
 
-        return TorchSource(reference)
+        return TorchSource(model)
     if not callable(model):
         raise InputError(
             "Expected a Keras classifier, a torch.nn.Module, a function or a model's file; got "
             f"{type(model).__name__}."
         )
-    return FunctionSource(reference)
+    return FunctionSource(model)
 
 
-def as_classifier(model: Any) -> Any:
-    """`model`, or a wrapper if it is a path or cannot be a weak dictionary's key."""
+def opened(model: Any) -> Any:
+    """`model`, or the model that it is the path of."""
+    return WrappedModel(model, Preprocessing()) if isinstance(model, str | os.PathLike) else model
+
+
+def parts_of(model: Any) -> tuple[TensorSource, Preprocessing]:
+    """A bare model has the default preprocessing."""
+    if isinstance(model, WrappedModel | Classifier):
+        return model.source, model.preprocessing
+    return _source(model), Preprocessing()
+
+
+def image_shape_of(model: Any) -> Shape | None:
+    """`(height, width, channels)`, with None for any size; None if the model does not tell."""
+    source, preprocessing = parts_of(model)
+    return declared_image_shape(source, preprocessing.channels_first)
+
+
+def images_for(model: Any, images: Any) -> np.ndarray:
+    """`checked_images` in the model's shape, or in the very form that its input has."""
+    if isinstance(model, Classifier):
+        return checked_images(images, model.image_shape)
+    source, given = parts_of(model)[0], tuple(getattr(images, "shape", ())[1:])
+    is_plain = source.usually_channels_first is False and not isinstance(model, WrappedModel)
+    if is_plain and source.input_shape and fits(given, source.input_shape):
+        return checked_images(images, source.input_shape)
+    return checked_images(images, image_shape_of(model))
+
+
+def classifier_of(model: Any, images: np.ndarray, batch_size: int = BATCH_SIZE) -> Classifier:
+    """Anything that `wrap` takes or returns, ready to be attacked on these float images."""
+    model, shape = opened(model), images.shape[1:]
+    if isinstance(model, WrappedModel):
+        model = model.attacked(shape, batch_size)
+    elif not isinstance(model, Classifier):
+        model = _attacked(*parts_of(model), shape, batch_size)
+    return model.replace(batch_size=batch_size).checked_on(images)
+
+
+def _attacked(
+    source: TensorSource, preprocessing: Preprocessing, shape: tuple[int, ...], batch_size: int
+) -> Classifier:
+    classifier = Classifier.of(source.in_float32(), preprocessing, shape, batch_size)
+    return dataclasses.replace(classifier, rewritten=source.fast()).checked()
+
+
+def classifier_in_training(model: keras.Model, image_shape: tuple[int, ...]) -> Classifier:
+    """A wrapped model is trained as what it has become: a Keras model that returns logits."""
+    source, logits = KerasSource(model), Preprocessing(returns="logits")
+    stated = logits if isinstance(model, WrappedModel) else Preprocessing()
     try:
-        hash(weakref.ref(model))
-    except TypeError:
-        return WrappedModel(model, Convention())
-    return WrappedModel(model, Convention()) if isinstance(model, os.PathLike) else model
+        return Classifier.of(source, stated, image_shape).checked()
+    except UnclearOutput as error:
+        if error.last_operation != "weighted blend":
+            raise
+    # Training would not keep a dense layer's output within [0, 1].
+    classifier = Classifier.of(source, logits, image_shape).checked()
+    return dataclasses.replace(classifier, guessed=(*classifier.guessed, "returns"))
 
 
-def parts_of(classifier: Any) -> tuple[TensorSource, Convention]:
-    """A bare model has the defaults. Neither part keeps `classifier` alive."""
-    if isinstance(classifier, WrappedModel):
-        return classifier.source, classifier.convention
-    return _source(weakref.ref(classifier)), Convention()
-
-
-def images_for(classifier: Any, images: Any) -> np.ndarray:
-    """`checked_images` in the classifier's shape, or in the very form that its input has."""
-    source, convention = parts_of(classifier)
-    shape, own = declared_image_shape(source, convention.channels_first), source.input_shape
-    given = tuple(getattr(images, "shape", ())[1:])
-    is_plain = source.usually_channels_first is False and not isinstance(classifier, WrappedModel)
-    return checked_images(images, own if is_plain and own and fits(given, own) else shape)
+as_classifier = opened  # SHIM

@@ -50,10 +50,10 @@ def describe(model: Any, metadata: Metadata) -> tuple[keras.Model, Metadata]:
 
 def known_image_shape(classifier: keras.Model) -> Shape:
     """`(height, width, channels)`, with None where it takes any size, or does not tell."""
-    source, convention = parts_of(classifier)
+    source, preprocessing = parts_of(classifier)
     if isinstance(source, KerasSource) and not getattr(source.model, "inputs", None):
         # A subclassed model knows only the shape that it was first called on.
-        source = KerasSource(source.reference)
+        source = KerasSource(source.model)
         source.input_shape = first_shape(source.model)
     seen = [shape for shape in getattr(classifier, "seen_shapes", ()) if len(shape) == 3]
-    return declared_image_shape(source, convention.channels_first) or [*seen, (None,) * 3][0]
+    return declared_image_shape(source, preprocessing.channels_first) or [*seen, (None,) * 3][0]

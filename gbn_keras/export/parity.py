@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gbn_core.errors import InputError
-from gbn_keras.calling.adapter import Adapter
+from gbn_keras.calling.classifier import Classifier
 
 TOLERANCE = 1e-4
 _CHECKED_IMAGES = 6
@@ -48,7 +48,7 @@ def _difference(actual: np.ndarray, expected: np.ndarray) -> float:
 
 def require_agreement(
     predict: Callable[[np.ndarray], np.ndarray],
-    adapter: Adapter,
+    classifier: Classifier,
     images: np.ndarray,
     logits: np.ndarray,
     outputs: np.ndarray,
@@ -61,11 +61,11 @@ def require_agreement(
     """
     for actual in (predict(images), np.concatenate([predict(images[:1]), predict(images[1:])])):
         # The logarithm of a probability near 0 or 1 is mostly rounding.
-        gap = _difference(actual, logits) if adapter.has_exact_logits else 0.0
+        gap = _difference(actual, logits) if classifier.has_exact_logits else 0.0
         if gap <= TOLERANCE:
-            gap = _difference(np.asarray(adapter.own_outputs(actual)), outputs)
+            gap = _difference(np.asarray(classifier.own_outputs(actual)), outputs)
             # A softmax magnifies the rounding of large logits.
-            is_squashed = adapter.has_exact_logits and adapter.reading.returns != "logits"
+            is_squashed = classifier.has_exact_logits and classifier.output_type.returns != "logits"
             gap /= max(1, np.abs(logits).max()) if is_squashed else 1
         if not gap <= TOLERANCE:
             raise InputError(

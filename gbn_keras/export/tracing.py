@@ -11,9 +11,7 @@ import tensorflow as tf
 from gbn_core.errors import InputError
 from gbn_core.layout import square_image
 from gbn_core.metadata import Metadata
-from gbn_keras.calling.adapter import Adapter
-from gbn_keras.calling.keras_model import KerasSource
-from gbn_keras.calling.working_copy import WorkingCopy
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.wrapped import SIDE_FOR_ANY_SIZE, parts_of
 from gbn_keras.export import parity
 from gbn_keras.export.classifiers import known_image_shape
@@ -23,7 +21,7 @@ from gbn_keras.layers.routing import routing
 
 class Trace(NamedTuple):
     function: Any  # A concrete function with one argument, "images".
-    adapter: Adapter
+    classifier: Classifier
     probes: np.ndarray
     outputs: np.ndarray  # What the model itself returns for the probes, uncompiled.
     logits: np.ndarray  # What `function` returns for them.
@@ -34,53 +32,54 @@ def on_cpu() -> contextlib.AbstractContextManager[None]:
     return tf.device("/cpu:0")
 
 
-def trace_logits(classifier: keras.Model, metadata: Metadata) -> Trace:
+def trace_logits(model: keras.Model, metadata: Metadata) -> Trace:
     if keras.backend.backend() != "tensorflow":
         raise InputError("Export needs TensorFlow. Set KERAS_BACKEND=tensorflow.")
-    if other := {layer.variable_dtype for layer in all_layers(classifier)} - {"float32"}:
+    if other := {layer.variable_dtype for layer in all_layers(model)} - {"float32"}:
         raise InputError(
-            f"{classifier.name} has layers of dtype {min(other)}, and exports are float32. "
+            f"{model.name} has layers of dtype {min(other)}, and exports are float32. "
             "Build it under a float32 or mixed policy, and copy the weights with `set_weights`."
         )
-    shape = _input_shape(classifier, metadata)
+    shape = _input_shape(model, metadata)
     probes = parity.probe_images(
         metadata.image_shape or tuple(size or SIDE_FOR_ANY_SIZE for size in shape)
     )
     with on_cpu(), routing():
-        adapter = _float32_adapter(classifier, probes.shape[1:])
+        source, preprocessing = parts_of(model)
+        classifier = Classifier.of(source.in_float32(), preprocessing, probes.shape[1:]).checked()
         with routing() as seen:
-            outputs = adapter.outputs(probes)
+            outputs = classifier.outputs(probes)
         if not np.isfinite(outputs).all():
             raise InputError(
-                f"{classifier.name} gives NaN or infinite outputs. Export an earlier checkpoint."
+                f"{model.name} gives NaN or infinite outputs. Export an earlier checkpoint."
             )
         kept = parity.furthest_from_ties(list(map(np.asarray, seen.gate_logits)), len(probes))
         probes, outputs = probes[kept], outputs[kept]
-    function = concrete_logits(adapter, tf.TensorSpec((None, *shape), tf.float32, name="images"))
+    function = concrete_logits(classifier, tf.TensorSpec((None, *shape), tf.float32, name="images"))
     if any("PyFunc" in each.type for each in function.graph.get_operations()):
         raise InputError(
-            f"{classifier.name} calls Python as it runs, which no export can hold. "
+            f"{model.name} calls Python as it runs, which no export can hold. "
             "Serve its .keras file."
         )
     with on_cpu():
         traced, again = (function(tf.constant(probes)).numpy() for _ in range(2))
     if not parity.agree(traced, again):
         raise InputError(
-            f"{classifier.name} is random at inference, so no export can be checked. "
+            f"{model.name} is random at inference, so no export can be checked. "
             "Look for a layer that is called with training=True."
         )
     if metadata.class_names is not None and len(metadata.class_names) != traced.shape[1]:
         raise InputError(
-            f"{classifier.name} has {traced.shape[1]} classes, and {len(metadata.class_names)} "
+            f"{model.name} has {traced.shape[1]} classes, and {len(metadata.class_names)} "
             "class names were given. Give one for each class."
         )
-    return Trace(function, adapter, probes, outputs, traced)
+    return Trace(function, classifier, probes, outputs, traced)
 
 
-def concrete_logits(adapter: Adapter, spec: tf.TensorSpec) -> Any:
+def concrete_logits(classifier: Classifier, spec: tf.TensorSpec) -> Any:
     def logits(images: tf.Tensor) -> tf.Tensor:
         with routing():
-            return tf.ensure_shape(adapter.logits(images), [None, adapter.reading.num_classes])
+            return tf.ensure_shape(classifier.logits(images), [None, classifier.num_classes])
 
     return tf.function(logits).get_concrete_function(spec)
 
@@ -90,7 +89,7 @@ def inlined(trace: Trace) -> Any:
     if not any("PartitionedCall" in each.type for each in trace.function.graph.get_operations()):
         return trace.function
     with _inlining():
-        return concrete_logits(trace.adapter, trace.function.structured_input_signature[0][0])
+        return concrete_logits(trace.classifier, trace.function.structured_input_signature[0][0])
 
 
 @contextlib.contextmanager
@@ -103,22 +102,13 @@ def _inlining() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-def _input_shape(classifier: keras.Model, metadata: Metadata) -> tuple[int | None, ...]:
-    source, (height, width, channels) = parts_of(classifier)[0], known_image_shape(classifier)
+def _input_shape(model: keras.Model, metadata: Metadata) -> tuple[int | None, ...]:
+    source, (height, width, channels) = parts_of(model)[0], known_image_shape(model)
     if source.input_shape is None or len(source.input_shape) != 1 or height:
         return height, width, channels or (metadata.image_shape or (3,))[-1]
     if (shape := metadata.image_shape or square_image(source)) is None:
         raise InputError(
-            f"{classifier.name} takes {source.input_shape[0]} values, which make no square image. "
+            f"{model.name} takes {source.input_shape[0]} values, which make no square image. "
             "Call gbn.wrap(model) on a batch of images, and export that."
         )
     return shape
-
-
-def _float32_adapter(classifier: keras.Model, image_shape: tuple[int, ...]) -> Adapter:
-    source, convention = parts_of(classifier)
-    assert isinstance(source, KerasSource)
-    adapter = Adapter(source, convention, image_shape)
-    adapter.settle()
-    adapter.source = WorkingCopy(source, adapter.first_inputs(adapter.layout), False).judged
-    return adapter

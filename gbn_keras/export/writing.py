@@ -7,11 +7,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from gbn_core.caller import Caller, describe_guesses
-from gbn_core.convention import Convention
 from gbn_core.destination import require_free, staged
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
+from gbn_core.predictor import Predictor, describe_guesses
+from gbn_core.preprocessing import Preprocessing
 from gbn_keras.calling.files import open_as
 from gbn_keras.calling.measuring import measuring
 from gbn_keras.export import classifiers, parity
@@ -89,10 +89,12 @@ def export_as(
             saved_model.write(trace.function, draft, metadata)
         with tracing.on_cpu():
             try:
-                reopened = Caller(open_as(kind, draft)[0], Convention(), trace.probes.shape[1:])
+                reopened = Predictor.of(
+                    open_as(kind, draft)[0], Preprocessing(), trace.probes.shape[1:]
+                )
                 parity.require_agreement(
                     reopened.predict_logits,
-                    trace.adapter,
+                    trace.classifier,
                     trace.probes,
                     trace.logits,
                     trace.outputs,
@@ -106,11 +108,11 @@ def export_as(
                     f"Replace the layer {layer.name} ({type(layer).__name__}), or export a "
                     "SavedModel."
                 ) from error
-    summary = trace.adapter.summary()
-    # Several logits give the same classes under any reading. One output does not.
-    is_plain = summary["returns"] == "logits" and trace.adapter.reading.width > 1
-    if not is_plain or summary["guessed"] != ["returns"]:
-        print(describe_guesses(summary), end="\n" * bool(summary["guessed"]), file=sys.stderr)
+    summary = trace.classifier.summary()
+    # Several logits give the same classes whatever their type. One output does not.
+    is_plain = summary["returns"] == "logits" and trace.classifier.output_type.width > 1
+    if summary["guessed"] and not (is_plain and summary["guessed"] == ["returns"]):
+        print(describe_guesses(summary), file=sys.stderr)
     return path
 
 

@@ -10,8 +10,8 @@ from keras import layers
 from onnx import helper, numpy_helper
 
 import gbn_keras as gbn
-from gbn_keras.calling import onnx_arithmetic
-from gbn_keras.calling.onnx_program import OPERATORS
+from gbn_keras.onnx_interpreter import arithmetic
+from gbn_keras.onnx_interpreter.program import OPERATORS
 from tests.calling.tools import (
     IMAGES,
     LABELS,
@@ -214,7 +214,7 @@ def test_a_copy_that_disagrees_is_not_used(is_seen_on_probes, tmp_path, monkeypa
     def wrong(x):
         return -x if is_seen_on_probes else keras.ops.where(x == IMAGES[0, 0, 0, 0], 9.0, x)
 
-    monkeypatch.setitem(OPERATORS, "Relu", onnx_arithmetic._each(wrong))
+    monkeypatch.setitem(OPERATORS, "Relu", arithmetic._each(wrong))
     path = write(tmp_path / "model.onnx", [step("Relu"), *linear_steps()])
     report = gbn.evaluate(path, IMAGES, LABELS, THREAT, "quick")
     assert "copy disagrees" in report.warnings[0] and report.clean == 1 > report.union

@@ -10,7 +10,7 @@ import onnx
 from keras import ops
 
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.onnx_values import Flow, Node, Untranslatable, Value
+from gbn_keras.onnx_interpreter.values import Flow, Node, Untranslatable, Value
 
 Operator = Callable[[Node], Any]
 
@@ -65,6 +65,9 @@ def _power(node: Node) -> Flow:
 
 def _clip(node: Node) -> Flow:
     x: Flow = node.inputs[0]
+    if np.all(node.constant(1, "min") == 0) and np.all(node.constant(2, "max") == 6):
+        # ONNX has no ReLU6, and a softened gradient should be that of the original.
+        return x._replace(tensor=ops.relu6(x.tensor))
     for index, name, bound in ((1, "min", ops.maximum), (2, "max", ops.minimum)):
         # Exporters write "no bound" as the largest float, or as infinity.
         if abs(limit := np.float32(node.constant(index, name, np.inf)).item()) < 1e38:

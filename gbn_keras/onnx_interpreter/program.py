@@ -12,17 +12,18 @@ import onnx.inliner
 from keras import ops
 from onnx import helper, numpy_helper
 
-from gbn_core.onnx_file import session_for
+from gbn_core.last_operation import final_activation
+from gbn_core.onnx_file import describer, session_for
 from gbn_keras.backend import Tensor
-from gbn_keras.calling import onnx_arithmetic, onnx_spatial
-from gbn_keras.calling.onnx_values import Flow, Node, Untranslatable, Value
+from gbn_keras.onnx_interpreter import arithmetic, spatial
+from gbn_keras.onnx_interpreter.values import Flow, Node, Untranslatable, Value
 
-OPERATORS = onnx_arithmetic.OPERATORS | onnx_spatial.OPERATORS
-_BEFORE_AN_OUTPUT = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+OPERATORS = arithmetic.OPERATORS | spatial.OPERATORS
 
 
 class Program:
-    """
+    """The path from a file's images to one of its outputs, for inputs of one shape.
+
     Attributes:
         rounds: Whether the graph is quantised or in float16, as its translation is not.
     """
@@ -73,11 +74,9 @@ class Program:
         return values[:count] if size > 1 else values, scores is not None
 
     def _scores(self) -> str | None:
-        makers = {name: node for node in self.nodes for name in node.output}
-        node = makers.get(self.output)
-        while node is not None and node.op_type in _BEFORE_AN_OUTPUT:
-            node = makers.get(node.input[0])
-        return node.input[0] if node and node.op_type in ("Softmax", "Sigmoid") else None
+        describe = describer(self.nodes, self.input)
+        activation = final_activation(self.output, describe)
+        return None if activation is None else describe(activation)[1][0]
 
 
 def _path_of_the_images(
