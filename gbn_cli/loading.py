@@ -6,15 +6,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from gbn_core.caller import Caller
-from gbn_core.convention import Convention
 from gbn_core.layout import declared_image_shape
 from gbn_core.locating import Kind, locate_model, naming_damage
 from gbn_core.metadata import Metadata
+from gbn_core.predictor import Predictor
+from gbn_core.preprocessing import Preprocessing
 from gbn_core.source import Shape, Source
 
 BATCH_SIZE = 64
-_UNSTATED = Convention()
+_UNSTATED = Preprocessing()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class LoadedModel:
     metadata: Metadata
     image_shape: Shape
     source: Source
-    convention: Convention
+    convention: Preprocessing
     opened: Any = None
 
     @functools.cached_property
@@ -46,11 +46,11 @@ class LoadedModel:
             return self.opened
         return WrappedModel(self.path if self.opened is None else self.opened, self.convention)
 
-    def caller(self, image_shape: tuple[int, ...]) -> Caller:
-        return Caller(self.source, self.convention, image_shape, BATCH_SIZE)
+    def caller(self, image_shape: tuple[int, ...]) -> Predictor:
+        return Predictor.of(self.source, self.convention, image_shape, BATCH_SIZE)
 
 
-def load_model(path: str | PathLike[str], convention: Convention = _UNSTATED) -> LoadedModel:
+def load_model(path: str | PathLike[str], convention: Preprocessing = _UNSTATED) -> LoadedModel:
     kind, path = locate_model(path)
     if kind == "onnx":
         from gbn_core.onnx_file import OnnxFile
@@ -63,7 +63,6 @@ def load_model(path: str | PathLike[str], convention: Convention = _UNSTATED) ->
     import keras
 
     from gbn_keras.calling.files import open_as
-    from gbn_keras.calling.keras_model import KerasSource
     from gbn_keras.calling.wrapped import WrappedModel
     from gbn_keras.export.classifiers import classifier_in, describe, known_image_shape
 
@@ -71,10 +70,8 @@ def load_model(path: str | PathLike[str], convention: Convention = _UNSTATED) ->
     if isinstance(opened, keras.Layer):
         opened, metadata = classifier_in(opened), describe(opened, metadata)[1]
     wrapped = WrappedModel(opened, convention)
-    source = wrapped.source
-    if isinstance(source, KerasSource):
-        source = KerasSource(source.reference, in_float32=True)
+    source = wrapped.source.in_float32()
     shape: Any = known_image_shape(wrapped)
     if convention.channels_first is not None and None not in shape:
         metadata = dataclasses.replace(metadata, image_shape=shape)
-    return LoadedModel(kind, path, metadata, shape, source, wrapped.convention, opened)
+    return LoadedModel(kind, path, metadata, shape, source, wrapped.preprocessing, opened)

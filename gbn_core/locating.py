@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from gbn_core.errors import InputError, brief, require_choice
+from gbn_core.migrations import require_still_packaged
 
 Kind = Literal["keras", "saved_model", "onnx", "torch"]
 
@@ -26,6 +27,7 @@ def is_pretrained(path: str | PathLike[str]) -> bool:
 
 
 def pretrained_file(name: str) -> Path:
+    require_still_packaged(name)
     names = sorted(path.stem for path in _PACKAGED.glob("*.keras"))
     require_choice("A pretrained model's name", name, names)
     return _PACKAGED / f"{name}.keras"

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import json
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from gbn_core.errors import InputError
+from gbn_core.migrations import require_known_format
 
 FORMAT = 1
 FORMAT_KEY = "gbn_keras_format"
@@ -64,14 +66,11 @@ class Metadata:
         import pydantic
 
         with _reading(source):
-            version = json.loads(text)[FORMAT_KEY]
-            if version <= FORMAT:
-                stored = pydantic.TypeAdapter(cls).validate_json(text)
-                return dataclasses.replace(stored, is_stored=True)
-        raise InputError(
-            f"{source} has metadata format {version}, and this release reads up to format "
-            f"{FORMAT}. Upgrade gbn-keras."
-        )
+            version = operator.index(json.loads(text)[FORMAT_KEY])
+        require_known_format(f"The metadata in {source}", version, FORMAT)
+        with _reading(source):
+            stored = pydantic.TypeAdapter(cls).validate_json(text)
+        return dataclasses.replace(stored, is_stored=True)
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, str], source: Path) -> Self:

@@ -119,8 +119,9 @@ class Classifier(Predictor):
         return dataclasses.replace(self, **changes)
 
     def through(self, model: keras.Model) -> Self:
-        """The same classifier, whose traces call a rewritten copy of its Keras model."""
-        return dataclasses.replace(self, rewritten=KerasSource(model), traces=_Traces())
+        """The same classifier, calling a rewritten copy of its Keras model."""
+        source = KerasSource(model)
+        return dataclasses.replace(self, source=source, rewritten=None, traces=_Traces())
 
     @property
     def _traced(self) -> TensorSource:

@@ -7,14 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from gbn_core.errors import InputError
 from gbn_core.last_operation import LastOperation
 from gbn_core.metadata import SAVED_MODEL_FILE, Metadata, names_a_gate
+from gbn_keras.backend import private
 from gbn_keras.calling import tensorflow_graph
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
-from gbn_keras.gradients import on_tensorflow
 
 
 class SavedModelSource(TensorSource):
@@ -57,8 +56,8 @@ class SavedModelSource(TensorSource):
         def values(batch: tf.Tensor) -> tf.Tensor:
             batch = tf.cast(batch, self._spec.dtype)
             if is_inlined:
-                found = on_tensorflow.inlined(
-                    scores or self._only(self._flat_output(query.output)), batch
+                found = private.inlined(
+                    scores or private.pruned(self._flat, self._flat_output(query.output)), batch
                 )
             else:
                 found = self._outputs(batch)[query.output] if scores is None else scores(batch)
@@ -81,7 +80,7 @@ class SavedModelSource(TensorSource):
         """The signature as one graph, which shows its last operations."""
         try:
             with tf.init_scope():
-                return convert_variables_to_constants_v2(self._signature, lower_control_flow=False)
+                return private.frozen(self._signature)
         except Exception:  # Tables and other resources cannot become constants.
             return None
 
@@ -98,10 +97,7 @@ class SavedModelSource(TensorSource):
     def _scores(self, output: str) -> Any:
         with self._flat.graph.as_default():
             scores = tensorflow_graph.scores_behind(self._flat_output(output))
-        return None if scores is None else self._only(scores)
-
-    def _only(self, tensor: tf.Tensor) -> Any:
-        return self._flat.prune(self._flat.inputs[0], tensor)
+        return None if scores is None else private.pruned(self._flat, scores)
 
     def digest(self) -> str:
         return digest_of(each.numpy() for each in self._signature.variables)

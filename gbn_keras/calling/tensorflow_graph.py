@@ -13,7 +13,7 @@ from gbn_core.last_operation import (
     final_activation,
     last_operation_of,
 )
-from gbn_keras.backend import Tensor
+from gbn_keras.backend import Tensor, private
 
 
 def _describer(images: Tensor) -> Describe:
@@ -42,7 +42,7 @@ def scores_behind(outputs: Tensor) -> Any:
     import tensorflow as tf
 
     if not tf.is_symbolic_tensor(outputs):
-        return getattr(outputs, "_keras_logits", None)
+        return private.keras_logits(outputs)
     if (activation := final_activation(outputs, _describer(None))) is None:
         return None
     [scores] = activation.op.inputs

@@ -152,8 +152,10 @@ class WrappedModel(keras.Model):
         return keras.KerasTensor((images.shape[0], classes), "float32")
 
     def around(self, model: keras.Model) -> "WrappedModel":
-        """Another Keras model, called as this one is."""
+        """A copy of its Keras model, called as that is. Nothing is found out anew."""
         wrapped = WrappedModel(model, self.preprocessing, name=self.name)
+        for shape, classifier in self._kept.called.items():
+            wrapped._kept.called[shape] = classifier.through(model)
         for shape in self.seen_shapes[:1]:
             wrapped.build((None, *shape))
         return wrapped

@@ -6,14 +6,15 @@ layer holds. Each `function` maps flattened images to `(losses, extra)`.
 
 import contextlib
 import contextvars
-import functools
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
+from gbn_keras.backend import private
 
 Function = Callable[..., Any]
 
@@ -32,7 +33,6 @@ _AFFINE = {
 
 _RESIZING = re.compile("Conv|Pool|Pad|Resize|MatMul|Slice|Concat|Mean|Sum|Max$")
 
-_overrides: contextvars.ContextVar[dict[str, str]] = contextvars.ContextVar("overrides")
 _softness: contextvars.ContextVar[tf.Tensor] = contextvars.ContextVar("softness")
 
 
@@ -170,36 +170,9 @@ def skip_preprocessing(
     return tf.reshape(gradient, tf.shape(images)), extra
 
 
-@functools.cache
-def _registered(gradient: Function) -> str:
-    name = f"Gbn{gradient.__name__}"
-    tf.RegisterGradient(name)(gradient)
-    return name
-
-
-@contextlib.contextmanager
-def overriding_gradients(gradients: dict[str, Function]) -> Iterator[None]:
-    token = _overrides.set({kind: _registered(each) for kind, each in gradients.items()})
-    try:
-        with tf.compat.v1.get_default_graph().gradient_override_map(_overrides.get()):
-            yield
-    finally:
-        _overrides.reset(token)
-
-
-def inlined(function: Any, inputs: tf.Tensor) -> tf.Tensor:
-    """Calls a frozen function of one tensor by copying its operations, for detours to see."""
-    graph = function.graph.as_graph_def()
-    for node in graph.node:
-        if override := _overrides.get({}).get(node.op):
-            node.attr["_gradient_op_type"].s = override.encode()
-    ends = {function.inputs[0].name: inputs}, [function.outputs[0].name]
-    return tf.graph_util.import_graph_def(graph, *ends)[0]
-
-
 def softening() -> contextlib.AbstractContextManager[None]:
     """The model, and not its loss, must be traced within this for `softened`."""
-    return overriding_gradients(_SOFTENED)
+    return private.overriding_gradients(_SOFTENED)
 
 
 def softened(function: Function, images: tf.Tensor, softness: tf.Tensor) -> tuple[tf.Tensor, Any]:
