@@ -35,12 +35,9 @@ def with_current_values(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: current_value(key, value) for key, value in keys.items()}
 
 
-def former_run_name(name: str) -> str:
-    """What an older release called the folder of a sweep's run, which is named for its values."""
-    for key, renamed in _RENAMED.items():
-        for former, current in renamed.items():
-            name = name.replace(f"{key}={current}", f"{key}={former}")
-    return name
+def former_values(key: str, value: Any) -> list[str]:
+    """What older releases called a value of `key`. A sweep's folders are named for their values."""
+    return [former for former, current in _RENAMED.get(key, {}).items() if current == value]
 
 
 # The pretrained model that has left the package.

@@ -9,13 +9,15 @@ import pytest
 
 import gbn_keras as gbn
 from gbn_cli.loading import load_model
-from tests.commands.tools import history, refused, weights
+from tests.commands.tools import history, refused, report, weights
 from tests.helpers import ROOT, THREAT, batch, dense_net
 from training import compare, run
-from training.recipes import read_recipe
-from training.runs import checkpoints
+from training.recipes import from_toml, read_recipe
+from training.runs import assembly, checkpoints, pipeline
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
+# Written by release 5935fd8. To keep it small, the two largest kernels were then set to zero.
+REMOVED_NAMES = ROOT / "tests" / "fixtures" / "removed-names"
 
 
 @pytest.fixture
@@ -79,3 +81,49 @@ def test_a_saved_adversarial_model_opens_and_trains_on():
     np.testing.assert_allclose(model(images), np.load(STORED / "adversarial.npy"), atol=1e-5)
     model.fit(images, labels, verbose=0)
     assert (int(model.optimizer.iterations), len(model.gate_accuracies)) == (2, 1)
+
+
+@pytest.fixture
+def with_removed_names(tmp_path):
+    return shutil.copytree(REMOVED_NAMES, tmp_path / "copy")
+
+
+def test_a_run_from_the_removed_model_ends_from_its_own_folder(with_removed_names, monkeypatch):
+    monkeypatch.setattr(pipeline, "EXPORTS", {})
+    folder = with_removed_names / "run"
+    (checkpoint,) = map(np.load, folder.glob("checkpoints/*"))
+    assert run.main(["--out", str(folder), "--resume"]) == 0
+    for index, weight in enumerate(keras.saving.load_model(folder / "model.keras").variables):
+        np.testing.assert_array_equal(weight, checkpoint[f"classifier/{index}"])
+    recipe = read_recipe(folder / "config.toml")
+    assert (recipe.model, report(folder)["suite"]) == ("pretrained:mnist-1", "standard")
+    assert assembly.make_method(recipe).attack == "shrinking-pgd"
+
+
+def test_without_a_checkpoint_the_removed_model_is_asked_for(with_removed_names, capsys):
+    folder = with_removed_names / "run"
+    shutil.rmtree(folder / "checkpoints")
+    for command in [folder, "--resume"], [folder.parent / "fresh", folder / "config.toml"]:
+        assert "git show 5935fd8:" in refused(run.main, capsys, "--out", *command)
+
+
+def test_a_sweep_goes_on_in_its_own_folders_with_the_removed_models_file(
+    with_removed_names, monkeypatch
+):
+    started = {}
+    monkeypatch.setattr(
+        pipeline, "run_pipeline", lambda recipe, folder, *_: started.update({folder.name: recipe})
+    )
+    file = with_removed_names / "mnist-1.keras"
+    file.touch()
+    sweep = with_removed_names / "sweep"
+    assert run.main(["--out", str(sweep), "--resume", "--model", str(file)]) == 0
+    assert {name: (each.attack, each.suite, each.model) for name, each in started.items()} == {
+        "1-attack=pgd": ("pgd", "standard", str(file)),
+        "2-attack=homing": ("shrinking-pgd", "standard", str(file)),
+    }
+
+
+def test_removed_names_are_read_in_a_methods_table_too():
+    recipe = from_toml('[with_method.avg]\nattack = "homing"\nsuite = "standard-4"', "a recipe")
+    assert recipe.with_method == {"avg": {"attack": "shrinking-pgd", "suite": "standard"}}

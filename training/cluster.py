@@ -116,6 +116,7 @@ class Cluster:
         """Every machine's message, in order of rank. All machines must call this together."""
         if self.size == 1:
             return [message]
+        self.connect()
         import numpy as np
         import tensorflow as tf
 

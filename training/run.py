@@ -19,7 +19,6 @@ from gbn_cli.arguments import (
 from gbn_cli.commands import Failure, Parser, run_command
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained
-from gbn_core.migrations import former_run_name
 from gbn_core.names import ARCHITECTURES, BACKBONES, GATE_LAYOUTS, METHODS, NORMS, PRECISIONS
 from training import folders
 from training.cluster import Cluster
@@ -162,7 +161,7 @@ def _agreed(
 
 
 def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -> None:
-    runs = sweep_runs(recipe)
+    runs = sweep_runs(recipe, [path.name for path in folders.contents(folder)])
     import_modules(imports)
     from training.runs.assembly import make_method
 
@@ -174,8 +173,6 @@ def _sweep(recipe: Recipe, folder: Path, cluster: Cluster, imports: list[str]) -
     if cluster.is_chief:
         store_recipe(folder, recipe)
     for number, (name, wanted) in enumerate(runs.items(), 1):
-        if has_run(folder / former_run_name(name)):
-            name = former_run_name(name)
         cluster.say(f"Run {number}/{len(runs)}: {name}")
         # Runs can be compared only on the same test images, so no budget may cut those.
         if "examples" not in wanted.stated() and not has_run(folder / name):

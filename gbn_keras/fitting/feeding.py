@@ -76,5 +76,5 @@ def peek(data: Any) -> tuple[tuple[Any, Any] | None, Any]:
 
 def spread_sample(arrays: tuple[Any, ...], most: int) -> tuple[np.ndarray, ...]:
     """Evenly spaced rows, since arrays may be sorted by class."""
-    stride = -(-len(arrays[0]) // most)
-    return tuple(keras.ops.convert_to_numpy(array[::stride]) for array in arrays)
+    interval = -(-len(arrays[0]) // most)
+    return tuple(keras.ops.convert_to_numpy(array[::interval]) for array in arrays)

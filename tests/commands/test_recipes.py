@@ -76,14 +76,14 @@ def test_the_papers_rivals_get_their_own_settings_by_flag_and_in_a_sweep():
     assert [each.train_norms for each in flagged] == [["l2"], ["l2"]]
 
 
-def drawn(name):
+def built(name):
     recipe = overridden(read_recipe(name), {})
     data = SimpleNamespace(image_shape=(28, 28, 1), class_names=range(10))
     return make_classifier(recipe, make_method(recipe), data, None)
 
 
 def test_the_published_networks_have_their_sizes_and_first_weights():
-    model = drawn("published-msd")
+    model = built("published-msd")
     assert model.count_params() == 3_274_634
     for layer in filter(lambda layer: layer.weights, model.layers):
         bound = np.prod(layer.kernel.shape[:-1]) ** -0.5
@@ -92,7 +92,7 @@ def test_the_published_networks_have_their_sizes_and_first_weights():
 
 
 def test_the_kernel_penalty_is_weight_decay_of_the_kernels_alone():
-    model = drawn("published-eat")
+    model = built("published-eat")
     kernels = [each.numpy() for each in model.weights if each.name == "kernel"]
     assert sum(each.size for each in kernels) == pytest.approx(11.16e6, rel=0.01)
     expected = 0.0005 / 2 * sum(np.square(each).sum() for each in kernels)

@@ -41,8 +41,8 @@ def test_files_come_in_hash_order_and_equal_the_same_arrays(tmp_path):
     np.testing.assert_array_equal(bytes_of(data.test), images)
     np.testing.assert_array_equal(data.test.labels, labels)
     assert "6x8 RGB" in describe_resize(data)
-    for twin in zipped(tmp_path / "set"), save_npz(tmp_path, x_test=images, y_test=labels):
-        assert digest(load_data(twin).test) == digest(data.test)
+    for same in zipped(tmp_path / "set"), save_npz(tmp_path, x_test=images, y_test=labels):
+        assert digest(load_data(same).test) == digest(data.test)
 
 
 def test_a_flat_folder_is_split_by_hash(tmp_path):

@@ -29,7 +29,7 @@ ScheduleName = Literal["constant", "one-cycle", "cosine", "thirds", "plateau"]
 Fitted = Literal["epochs", "train_examples", "validate_every", "examples"]
 
 
-def is_drawn(model: str) -> bool:
+def is_architecture(model: str) -> bool:
     """Whether a recipe's `model` names an architecture, and not a file to fine-tune."""
     return model in (*ARCHITECTURES, *BACKBONES, GENERATIVE)
 
@@ -175,7 +175,7 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _has_a_file_for_its_convention(self) -> Self:
         given = convention_of(self).stated
-        if given and is_drawn(self.model) and "model" not in (self.sweep or {}):
+        if given and is_architecture(self.model) and "model" not in (self.sweep or {}):
             raise ValueError(
                 f"{min(given)} says how to call a model of your own, and the model is "
                 f"{self.model}; give a .keras or .h5 file as the model, or leave it out"
@@ -219,3 +219,6 @@ class Recipe(BaseModel):
             if norm in self.radii and norm in before.radii
         }
         return self.model_copy(update={"step_sizes": sizes})
+
+
+is_drawn = is_architecture

@@ -23,7 +23,7 @@ from gbn_keras.models.backbones import STAGES
 from training.data import Data
 from training.data.classes import placeholder_names
 from training.recipes import Recipe
-from training.recipes.schema import is_drawn
+from training.recipes.schema import is_architecture
 
 _METHOD_KEYS = {field.name for field in dataclasses.fields(Method)}
 
@@ -54,7 +54,7 @@ def make_method(recipe: Recipe) -> Method:
 
 def starting_model(recipe: Recipe) -> LoadedModel | None:
     """The model to fine-tune; None for an architecture's name."""
-    return None if is_drawn(recipe.model) else model_to_fine_tune(recipe)
+    return None if is_architecture(recipe.model) else model_to_fine_tune(recipe)
 
 
 def model_to_fine_tune(recipe: Recipe) -> LoadedModel:

@@ -166,7 +166,7 @@ class Loop:
         )
         self._save()
         self._write_history()
-        self._save_or_stop(False, any(self.cluster.gather(bytes(len(self.signals)))))
+        self._save_or_stop(False, any(self.cluster.gather(bytes(self.signals))))
 
     def _validation_logs(self) -> dict[str, float]:
         self.model.reset_metrics()
