@@ -16,7 +16,7 @@ from training.recipes import from_toml, read_recipe
 from training.runs import assembly, checkpoints, pipeline
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
-# Written by release 5935fd8. To keep it small, the two largest kernels were then set to zero.
+# Written by release 5935fd8. To keep it small, the three largest kernels were then set to zero.
 REMOVED_NAMES = ROOT / "tests" / "fixtures" / "removed-names"
 
 

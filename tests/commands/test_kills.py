@@ -31,7 +31,7 @@ def test_watching_a_run_outlasts_a_draft_that_goes_as_it_is_listed(tmp_path, mon
 
 @pytest.mark.slow
 def test_a_run_killed_again_and_again_equals_an_unbroken_one(tmp_path):
-    # All the state that there is: a learning rate that drops, RAMP's second weights, an average and a best epoch.
+    # All the state that there is: a falling rate, RAMP's weights, an average and a best epoch.
     recipe = write_project(
         tmp_path,
         'method = "ramp"\nepochs = 30\nschedule = "plateau"\naveraging = 0.9\nkeep_best = true\n'

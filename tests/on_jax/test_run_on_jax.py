@@ -36,7 +36,7 @@ def test_a_run_resumed_in_mid_epoch_ends_as_an_unbroken_one(tmp_path, monkeypatc
 
 
 def test_several_machines_are_refused(tmp_path, monkeypatch, capsys):
-    workers = '{"worker": ["localhost:1", "localhost:2"]}'
+    workers = '{"worker": ["", ""]}'  # Only their number is read.
     config = f'{{"cluster": {workers}, "task": {{"type": "worker", "index": 0}}}}'
     monkeypatch.setenv("TF_CONFIG", config)
     recipe = write_project(tmp_path)
