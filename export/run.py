@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gbn_cli.arguments import add_model_arguments, convention_of, import_modules
+from gbn_cli.arguments import add_model_arguments, import_modules, preprocessing_of
 from gbn_cli.commands import Parser, run_command
 from gbn_cli.loading import load_model
 from gbn_core.destination import require_free
@@ -28,11 +28,11 @@ def _export(arguments: argparse.Namespace) -> None:
             f"{arguments.model} is already an export. Only a Keras model can be exported: give a "
             "run folder, or a .keras or .h5 file."
         )
-    convention = convention_of(arguments)
+    preprocessing = preprocessing_of(arguments)
     import_modules(arguments.imports)
     from gbn_keras.export.writing import export_as
 
-    model = load_model(arguments.model, convention)
+    model = load_model(arguments.model, preprocessing)
     # The SavedModel goes first, so that the ONNX file may be placed inside it.
     if arguments.saved_model:
         export_as("saved_model", model.function, arguments.saved_model, model.metadata)

@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gbn_cli.commands import Parser
-from gbn_core.convention import RETURNS, Convention
 from gbn_core.errors import InputError, brief
 from gbn_core.locating import FORMS
 from gbn_core.names import NORMS, SUITES
 from gbn_core.pixels import RESIZE_RULES
+from gbn_core.preprocessing import RETURNS, Preprocessing
 
-CONVENTION_KEYS = tuple(field.name for field in dataclasses.fields(Convention))
+PREPROCESSING_KEYS = tuple(field.name for field in dataclasses.fields(Preprocessing))
 
 
 def add_model_arguments(parser: Parser) -> None:
-    """Adds MODEL as `arguments.model`, `--import`, and the flags of a convention."""
+    """Adds MODEL as `arguments.model`, `--import`, and the flags for its preprocessing."""
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -26,10 +26,10 @@ def add_model_arguments(parser: Parser) -> None:
         help=f"{FORMS}; a SavedModel is a program, so open only ones that you trust",
     )
     add_import_argument(parser)
-    add_convention_flags(parser)
+    add_preprocessing_flags(parser)
 
 
-def add_convention_flags(parser: Parser) -> None:
+def add_preprocessing_flags(parser: Parser) -> None:
     parser.add_argument(
         "--scale",
         type=float,
@@ -47,15 +47,15 @@ def add_convention_flags(parser: Parser) -> None:
     parser.add_argument("--returns", choices=RETURNS, help="by default found out")
 
 
-def convention_of(settings: object) -> Convention:
+def preprocessing_of(settings: object) -> Preprocessing:
     """From parsed arguments or a recipe."""
-    given = {key: getattr(settings, key) for key in CONVENTION_KEYS}
-    return Convention(**{key: value for key, value in given.items() if value is not None})
+    given = {key: getattr(settings, key) for key in PREPROCESSING_KEYS}
+    return Preprocessing(**{key: value for key, value in given.items() if value is not None})
 
 
-def as_flags(convention: Convention) -> list[str]:
+def as_flags(preprocessing: Preprocessing) -> list[str]:
     words = []
-    for key, value in convention.stated.items():
+    for key, value in preprocessing.stated.items():
         flag = key.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
@@ -131,3 +131,6 @@ def _import(name: str) -> None:
             f"Cannot import {name} ({type(error).__name__}: {brief(error)}). Check that "
             f'`python -c "import {name}"` works in this folder.'
         ) from error
+
+
+convention_of = preprocessing_of  # SHIM

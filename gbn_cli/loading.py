@@ -33,7 +33,7 @@ class LoadedModel:
     metadata: Metadata
     image_shape: Shape
     source: Source
-    convention: Preprocessing
+    preprocessing: Preprocessing
     opened: Any = None
 
     @functools.cached_property
@@ -41,24 +41,24 @@ class LoadedModel:
         """The classifier for the library: the bare Keras model, unless something was stated."""
         from gbn_keras.calling.wrapped import WrappedModel
 
-        is_complete = isinstance(self.opened, WrappedModel) or not self.convention.stated
+        is_complete = isinstance(self.opened, WrappedModel) or not self.preprocessing.stated
         if self.kind == "keras" and is_complete:
             return self.opened
-        return WrappedModel(self.path if self.opened is None else self.opened, self.convention)
+        return WrappedModel(self.path if self.opened is None else self.opened, self.preprocessing)
 
-    def caller(self, image_shape: tuple[int, ...]) -> Predictor:
-        return Predictor.of(self.source, self.convention, image_shape, BATCH_SIZE)
+    def predictor(self, image_shape: tuple[int, ...]) -> Predictor:
+        return Predictor.of(self.source, self.preprocessing, image_shape, BATCH_SIZE)
 
 
-def load_model(path: str | PathLike[str], convention: Preprocessing = _UNSTATED) -> LoadedModel:
+def load_model(path: str | PathLike[str], preprocessing: Preprocessing = _UNSTATED) -> LoadedModel:
     kind, path = locate_model(path)
     if kind == "onnx":
         from gbn_core.onnx_file import OnnxFile
 
         with naming_damage(path):
             file = OnnxFile(path)
-        declared = declared_image_shape(file, convention.channels_first) or (None,) * 3
-        return LoadedModel(kind, path, file.metadata, declared, file, convention)
+        declared = declared_image_shape(file, preprocessing.channels_first) or (None,) * 3
+        return LoadedModel(kind, path, file.metadata, declared, file, preprocessing)
 
     import keras
 
@@ -69,9 +69,13 @@ def load_model(path: str | PathLike[str], convention: Preprocessing = _UNSTATED)
     opened, metadata = open_as(kind, path)
     if isinstance(opened, keras.Layer):
         opened, metadata = classifier_in(opened), describe(opened, metadata)[1]
-    wrapped = WrappedModel(opened, convention)
+    wrapped = WrappedModel(opened, preprocessing)
     source = wrapped.source.in_float32()
     shape: Any = known_image_shape(wrapped)
-    if convention.channels_first is not None and None not in shape:
+    if preprocessing.channels_first is not None and None not in shape:
         metadata = dataclasses.replace(metadata, image_shape=shape)
     return LoadedModel(kind, path, metadata, shape, source, wrapped.preprocessing, opened)
+
+
+LoadedModel.convention = property(lambda self: self.preprocessing)  # SHIM
+LoadedModel.caller = LoadedModel.predictor  # SHIM

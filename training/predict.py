@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gbn_cli.arguments import add_model_arguments, convention_of, import_modules
+from gbn_cli.arguments import add_model_arguments, import_modules, preprocessing_of
 from gbn_cli.commands import Parser, run_command
 from gbn_cli.loading import load_model
-from gbn_core.caller import describe_guesses
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
 from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES
+from gbn_core.predictor import describe_guesses
 from training.recipes import Recipe, overridden
 
 BATCH = 64
@@ -41,9 +41,9 @@ def _run(arguments: argparse.Namespace) -> None:
         if not path.is_file():
             raise InputError(f"{path} is not a file. Give the paths of image files.")
     wanted = overridden(Recipe(), {"image_size": arguments.image_size}).image_size
-    convention = convention_of(arguments)
+    preprocessing = preprocessing_of(arguments)
     import_modules(arguments.imports)
-    model = load_model(arguments.model, convention)
+    model = load_model(arguments.model, preprocessing)
     shape = file_shape_for(model, wanted)
     rule = resize_rule_for(model, arguments.resize)
     check_pixels(f"The input of {model.path}", *shape[:2])
@@ -55,18 +55,22 @@ def _run(arguments: argparse.Namespace) -> None:
         and (depth := depth_of(map(str, arguments.images)))
     ):
         print(f"Guessed about the 16-bit files: they hold {depth}-bit values.", file=sys.stderr)
-    caller = model.caller(shape)
-    reading = caller.reading
-    names = model.metadata.class_names or range(reading.num_classes)
+    predictor = model.predictor(shape)
+    output_type = predictor.output_type
+    names = model.metadata.class_names or range(output_type.num_classes)
     for at in range(0, len(arguments.images), BATCH):
         paths = arguments.images[at : at + BATCH]
-        outputs = caller.outputs(np.stack([read_image(path, shape, rule, depth) for path in paths]))
-        answers = zip(paths, reading.classes(outputs), reading.confidences(outputs), strict=True)
+        outputs = predictor.outputs(
+            np.stack([read_image(path, shape, rule, depth) for path in paths])
+        )
+        answers = zip(
+            paths, output_type.classes(outputs), output_type.confidences(outputs), strict=True
+        )
         for path, number, confidence in answers:
             if number < 0:
                 raise InputError(f"{model.path} gives no number for {path}. Check its weights.")
             print(f"{path}\t{names[number]}\t{confidence:.3f}")
-    if guesses := describe_guesses(caller.summary()):
+    if guesses := describe_guesses(predictor.summary()):
         print(guesses, file=sys.stderr)
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gbn_cli.arguments import (
-    add_convention_flags,
     add_evaluation_flags,
     add_import_argument,
+    add_preprocessing_flags,
     import_modules,
 )
 from gbn_cli.commands import Failure, Parser, run_command
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, metavar="DIR", help="by default a new folder in runs/")
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
     add_import_argument(parser)
-    add_convention_flags(parser)
+    add_preprocessing_flags(parser)
     return run_command(parser, _run, argv)
 
 

@@ -9,12 +9,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from gbn_core.caller import describe_guesses
 from gbn_core.errors import InputError, require_choice, require_count
+from gbn_core.predictor import describe_guesses
 from gbn_core.source import Shape
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.wrapped import WrappedModel, images_for
+from gbn_keras.calling.wrapped import (
+    WrappedModel,
+    classifier_in_training,
+    image_shape_of,
+    images_for,
+)
 from gbn_keras.choosing.balance import are_unequal
 from gbn_keras.choosing.method import method_for
 from gbn_keras.fitting import feeding, steps
@@ -26,7 +31,6 @@ from gbn_keras.fitting.lag import LagCallback, replayable
 from gbn_keras.fitting.objective import class_numbers, only_item, require_trainable
 from gbn_keras.fitting.rate_watch import watching_the_rate
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
-from gbn_keras.fitting.trainee import adapter_for, image_shape_of
 from gbn_keras.fitting.tying import require_tieable
 from gbn_keras.inputs import as_array, unit_range
 from gbn_keras.layers.anatomy import anatomy_of
@@ -102,13 +106,13 @@ class AdversarialModel(backend.Trainer):
             return
         if isinstance(input_shape, dict) or isinstance(input_shape[0], list | tuple):
             [input_shape] = input_shape.values() if isinstance(input_shape, dict) else input_shape
-        self.adapter: Any = adapter_for(self.classifier, tuple(input_shape[1:]))
+        self.adapter: Any = classifier_in_training(self.classifier, tuple(input_shape[1:]))
         if self.is_method_chosen:  # Only now are the images' size and all the layers known.
             self.method = _chosen_method(self.classifier, self.threat, tuple(input_shape[1:]))
         self._check_normalization()
         if self.method.can_collapse:
             self.accuracies["one_step"] = keras.metrics.Mean("one_step_accuracy", "float32")
-        self.num_classes = self.adapter.reading.num_classes
+        self.num_classes = self.adapter.num_classes
         with routing() as seen:
             self.adapter.outputs(self.adapter.probes[:1])
         num_domains = max((gate.shape[-1] for gate in seen.gate_logits), default=0)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from gbn_cli.arguments import convention_of
+from gbn_cli.arguments import preprocessing_of
 from gbn_core.names import (
     ARCHITECTURES,
     BACKBONES,
@@ -173,8 +173,8 @@ class Recipe(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _has_a_file_for_its_convention(self) -> Self:
-        given = convention_of(self).stated
+    def _has_a_file_for_its_preprocessing(self) -> Self:
+        given = preprocessing_of(self).stated
         if given and is_architecture(self.model) and "model" not in (self.sweep or {}):
             raise ValueError(
                 f"{min(given)} says how to call a model of your own, and the model is "

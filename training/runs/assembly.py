@@ -8,13 +8,13 @@ from typing import Any
 import keras
 
 import gbn_keras as gbn
-from gbn_cli.arguments import convention_of
+from gbn_cli.arguments import preprocessing_of
 from gbn_cli.loading import LoadedModel, load_model
-from gbn_core.convention import Convention
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained, locate_model
 from gbn_core.migrations import implied_method_options
 from gbn_core.names import BACKBONES, GENERATIVE
+from gbn_core.preprocessing import Preprocessing
 from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.last_layer import with_new_last_layer
@@ -64,13 +64,13 @@ def model_to_fine_tune(recipe: Recipe) -> LoadedModel:
             f"There is no model {model}. Give a .keras file, a run folder, or one of "
             f"{', '.join((*BACKBONES, *gbn.models.ARCHITECTURES))}."
         )
-    return keras_model(model, convention_of(recipe))
+    return keras_model(model, preprocessing_of(recipe))
 
 
-def keras_model(path: str | Path, convention: Convention | None = None) -> LoadedModel:
+def keras_model(path: str | Path, preprocessing: Preprocessing | None = None) -> LoadedModel:
     if locate_model(path)[0] != "keras":
         raise InputError(f"{path} is an export. Give the .keras file or the run folder.")
-    return load_model(path, convention or Convention())
+    return load_model(path, preprocessing or Preprocessing())
 
 
 def make_classifier(
@@ -128,7 +128,7 @@ def _normalized(
 
 
 def has_other_classes(start: LoadedModel, data: Data) -> bool:
-    known, count = start.metadata.class_names, start.caller(data.image_shape).reading.num_classes
+    known, count = start.metadata.class_names, start.predictor(data.image_shape).num_classes
     return count != len(data.class_names) or known not in (
         None,
         data.class_names,
@@ -142,8 +142,8 @@ def _for_classes(start: LoadedModel, data: Data) -> keras.Model:
         return classifier
     if not isinstance(classifier, WrappedModel):
         return with_new_last_layer(classifier, count)
-    convention = dataclasses.replace(classifier.convention, returns="logits")
-    return WrappedModel(with_new_last_layer(classifier.model, count), convention)
+    preprocessing = dataclasses.replace(classifier.preprocessing, returns="logits")
+    return WrappedModel(with_new_last_layer(classifier.model, count), preprocessing)
 
 
 def make_optimizer(recipe: Recipe) -> keras.Optimizer:

@@ -8,12 +8,12 @@ import keras
 
 import gbn_keras as gbn
 from gbn_cli.loading import load_model
-from gbn_core.caller import describe_guesses
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
 from gbn_core.migrations import model_to_resume_with
 from gbn_core.names import BACKBONES
+from gbn_core.predictor import describe_guesses
 from gbn_keras.choosing.balance import rarest_first
 from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.export.keras_file import save_keras
