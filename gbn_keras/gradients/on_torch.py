@@ -112,7 +112,8 @@ class _Softened(_Mode):
             return self._max_pool(func, args, options)
         if (path := self._path(name, args, options)) is None:
             return func(*args, **options)
-        plain = func(args[0].detach().clone(), *args[1:], **options)
+        with torch.no_grad():
+            plain = func(args[0].clone(), *args[1:], **options)
         # Code may ignore the result of a function that works in place.
         is_in_place = options.get("inplace") or re.match(r"[a-z6_]+_\b", func.__name__)
         return args[0].copy_(_valued(plain, path)) if is_in_place else _valued(plain, path)

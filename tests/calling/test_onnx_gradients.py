@@ -50,7 +50,7 @@ def write(path, steps, shape=(1, 3, 6, 5), opset=20, dtype=onnx.TensorProto.FLOA
                 constants.append(numpy_helper.from_array(each, f"c{len(constants)}"))
             names.append(constants[-1].name if not isinstance(each, str) else each)
         names = [last if name == "^" else name for name in names]
-        outputs = [last := f"v{number}", *["rest"] * (operator == "Split")]
+        outputs = [last := f"v{number}", *(["rest"] if operator == "Split" else [])]
         nodes.append(helper.make_node(operator, names, outputs, **attributes))
     inputs = [helper.make_tensor_value_info("x", dtype, shape)]
     outputs = [helper.make_empty_tensor_value_info(last)]
@@ -230,10 +230,10 @@ def test_an_order_of_channels_that_cannot_be_told_is_refused(shape, tmp_path):
 
 
 @pytest.mark.parametrize("write", [gbn.export.to_onnx, gbn.export.to_saved_model])
-def test_only_an_export_with_gates_asks_for_its_twin(write, tmp_path):
+def test_only_an_export_with_gates_asks_for_its_source_model(write, tmp_path):
     stack = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Flatten(), layers.Dense(3)]
     plain = gbn.wrap(keras.Sequential([keras.Input(SHAPE), *stack]), mean=MEAN, std=STD)
-    labels, suffix = np.argmax(plain(IMAGES), 1), ".onnx" * (write is gbn.export.to_onnx)
+    labels, suffix = np.argmax(plain(IMAGES), 1), ".onnx" if write is gbn.export.to_onnx else ""
     for name, model in {"plain": plain, "gated": gbn.convert(plain)}.items():
         report = gbn.evaluate(
             write(model, tmp_path / f"{name}{suffix}"), IMAGES, labels, THREAT, "pgd"

@@ -143,15 +143,30 @@ def test_a_module_is_neither_trained_nor_exported(tmp_path):
         gbn.export.to_onnx(wrapped, tmp_path / "model.onnx")
 
 
-@pytest.mark.parametrize("kink", [nn.ReLU6(), nn.Hardtanh(-2, 3), nn.ReLU(True), nn.MaxPool2d(2)])
-def test_a_smoothed_gradient_without_softness_is_the_true_one(kink):
-    from gbn_keras.calling.torch_detours import Detour
+@pytest.mark.parametrize(
+    "kink",
+    [
+        nn.ReLU6(True),
+        nn.Hardtanh(-2, 3),
+        nn.ReLU(True),
+        nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+        nn.MaxPool2d(2, dilation=2),
+        lambda x: (x.clamp_(min=0), x)[1],
+        lambda x: torch.max(x, x.flip(1) - 1),
+        lambda x: torch.max(x, 1).values,
+        lambda x: torch.ops.aten.clamp.default(x, None, 2),
+        lambda x: torch.ops.aten.max_pool2d.default(x, [2, 2], []),
+    ],
+)
+def test_a_softened_gradient_without_softness_is_the_true_one(kink):
+    from gbn_keras.gradients import SoftenedActivations, on_torch
 
-    point = (8 * torch.randn(2, 3, 4, 4)).requires_grad_()
-    with Detour("smoothed", point, 0.0):
-        smoothed = kink(point * 1)
+    point = (8 * torch.randn(2, 3, 4, 4, generator=torch.manual_seed(0))).requires_grad_()
+    with on_torch.backward_pass(SoftenedActivations(0.0), point):
+        softened = kink(point * 1)
+    np.testing.assert_allclose(softened.detach(), kink(point.detach().clone()), atol=1e-6)
     found, expected = (
-        torch.autograd.grad(each.sum(), point)[0] for each in (smoothed, kink(point * 1))
+        torch.autograd.grad(each.sum(), point)[0] for each in (softened, kink(point * 1))
     )
     np.testing.assert_allclose(found, expected, atol=1e-6)
 

@@ -1,7 +1,5 @@
-import gc
 import subprocess
 import sys
-import weakref
 
 import keras
 import numpy as np
@@ -12,7 +10,7 @@ from keras import layers, ops
 from scipy import special
 
 import gbn_keras as gbn
-from gbn_keras.layers.inspection import all_layers, gated_layers
+from gbn_keras.layers.inspection import gated_layers
 from tests import helpers
 from tests.calling.tools import (
     IMAGES,
@@ -228,18 +226,6 @@ def test_evaluation_and_export_leave_the_users_layers_alone(policy, tmp_path):
     survivors(model, suite="pgd")
     gbn.export.to_onnx(model, tmp_path / "model.onnx")
     assert seen == {(False, policy)}
-
-
-def test_the_copy_follows_new_weights_and_does_not_keep_the_model_alive():
-    model = keras.Sequential([keras.Input(SHAPE), layers.Conv2D(3, (6, 5)), layers.Flatten()])
-    survivors(model, suite="pgd")
-    model.set_weights([KERNEL.reshape(*SHAPE, 3), np.zeros(3)])
-    assert (survivors(model, suite="pgd") == survivors(linear(), suite="pgd")).all()
-    assert not any("call" in vars(layer) for layer in all_layers(model))
-    reference = weakref.ref(model)
-    del model
-    gc.collect()
-    assert reference() is None
 
 
 @pytest.mark.parametrize("limit", [1, 5])

@@ -1,0 +1,47 @@
+"""What the kinds of gradient do on JAX, which cannot show a model's graph."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import gbn_keras as gbn
+from gbn_keras import gradients
+from gbn_keras.calling.wrapped import classifier_of
+from tests.helpers import SHAPE, batch, compiled, dense_net
+
+pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="run by `make test-jax`")
+IMAGES, LABELS = batch(8, num_classes=2)
+POINTS = IMAGES.reshape(8, -1)
+
+
+def first_logit(logits, gates, data):
+    return logits[:, 0]
+
+
+@pytest.mark.parametrize(
+    "kind", [gradients.SoftenedActivations, gradients.StraightThrough, gradients.SkipPreprocessing]
+)
+def test_another_backward_pass_is_refused_and_not_replaced(kind):
+    classifier = classifier_of(dense_net(), IMAGES)
+    assert "TensorFlow" in kind().obstacle(classifier) and not kind().applies_to(classifier)
+    with pytest.raises(gbn.InputError, match="needs the TensorFlow backend"):
+        gradients.Averaged(kind())(classifier, first_logit, POINTS, LABELS)
+
+
+def test_averaging_draws_anew_for_each_sample():
+    class AlwaysNoisy(layers.GaussianNoise):
+        def call(self, x):
+            return super().call(x, training=True)
+
+    stack = [AlwaysNoisy(1.0, seed=0), layers.Flatten(), layers.Dense(2)]
+    classifier = classifier_of(keras.Sequential([keras.Input(SHAPE), *stack]), IMAGES)
+    found = gradients.Averaged(samples=4)(classifier, first_logit, POINTS, LABELS)
+    assert len(set(found.sampled_logits[:, 0, 0])) == 4
+
+
+def test_a_last_kernel_of_zeros_learns():
+    head = layers.Dense(2, kernel_initializer="zeros")
+    model = compiled(keras.Sequential([keras.Input(SHAPE), layers.Flatten(), head]), "vanilla")
+    losses = model.fit(IMAGES, LABELS, epochs=3, verbose=0).history["loss"]
+    assert losses[0] == pytest.approx(np.log(2)) and losses[-1] < losses[0]
