@@ -97,6 +97,13 @@ def _spreads_to(small: tf.TensorShape, large: tf.TensorShape) -> bool:
     )
 
 
+def _shape_of_one(tensor: tf.Tensor) -> tuple[int | None, ...]:
+    """The ONNX interpreter keeps the file's own batch of one image as a second axis."""
+    return tuple(
+        tensor.shape[2:] if tensor.shape.rank == 5 and tensor.shape[1] == 1 else tensor.shape[1:]
+    )
+
+
 def _last_image(path: list[tf.Tensor], image_shape: tuple[int, ...]) -> tf.Tensor | None:
     """The last tensor with a value for each of the image's that more than scaling has made."""
     flat = path[0].shape[1]
@@ -116,7 +123,7 @@ def _last_image(path: list[tf.Tensor], image_shape: tuple[int, ...]) -> tf.Tenso
         may_fit = not is_resized[tensor.ref()] and tensor.shape.is_compatible_with(
             (None, *image_shape)
         )
-        fits = bool(tensor.shape.rank) and tuple(tensor.shape[1:]) in shapes
+        fits = bool(tensor.shape.rank) and _shape_of_one(tensor) in shapes
         last = tensor if tensor.dtype.is_floating and (fits or may_fit) and not is_affine else last
     return last
 
@@ -163,6 +170,8 @@ def skip_preprocessing(
     [gradient] = tf.gradients(
         losses, images if last is None else last, unconnected_gradients="zero"
     )
+    if gradient.shape.rank == 5:
+        gradient = gradient[:, 0]
     if gradient.shape.rank == 4 and not gradient.shape.is_compatible_with((None, *image_shape)):
         gradient = tf.transpose(gradient, (0, 2, 3, 1))
     # A model of a fixed batch size has had its batch filled up.
