@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 from gbn_keras import GatedBatchNormalization, InputError, SharedGate, routing
-from gbn_keras.layers.inspection import computing_in
+from gbn_keras.rewriting import float32_rules, rewrite
 
 ROOT = Path(__file__).parents[1]
 IMAGES = np.random.default_rng(0).normal(1, 2, (9, 5, 4, 3)).astype(np.float32)
@@ -259,8 +259,7 @@ def test_mixed_precision_keeps_float32_statistics_that_move(policy):
     assert_allclose(layer.moving_variance[0], 0.999 + 0.001 * IMAGES.var((0, 1, 2)), atol=3e-5)
     expected = mixed(layer, softmax(gate_logits("pooled", layer.gate, IMAGES), axis=1), IMAGES)
     assert_allclose(ops.cast(layer(IMAGES), "float32"), expected, atol=0.1)
-    with computing_in(layer, "float32"):
-        assert_allclose(layer(IMAGES), expected, atol=1e-5)
+    assert_allclose(rewrite(layer, float32_rules(layer))(IMAGES), expected, atol=1e-5)
 
 
 def test_config_keeps_every_setting():

@@ -8,7 +8,7 @@ from keras import layers, ops
 
 import gbn_keras as gbn
 from tests.helpers import SHAPE, batch, compiled
-from training.runs.precision import fastest_precision, training_in
+from training.runs.precision import fastest_precision, in_precision
 
 RECENT_GPU = [{"compute_capability": (9, 0)}]
 LINF = gbn.ThreatModel(linf=0.05)
@@ -60,10 +60,10 @@ class CentredResidual(Residual):
 )
 def test_every_normalization_trains_and_infers(options, precision):
     classifier = gbn.convert(net(layers.Conv2D(2, 2), layers.BatchNormalization()), 2, **options)
-    with training_in(classifier, precision):
-        with gbn.routing(np.arange(12) % 2, record_gates=True):
-            assert np.isfinite(classifier(batch()[0], training=True)).all()
-        assert np.isfinite(classifier(batch()[0])).all()
+    classifier = in_precision(classifier, precision)
+    with gbn.routing(np.arange(12) % 2, record_gates=True):
+        assert np.isfinite(classifier(batch()[0], training=True)).all()
+    assert np.isfinite(classifier(batch()[0])).all()
 
 
 @pytest.mark.parametrize("name", sorted(set(gbn.methods.METHODS) - {"abs", "vanilla"}))
@@ -72,9 +72,9 @@ def test_every_method_makes_a_step_in_bfloat16(name):
     classifier = net(layers.Conv2D(2, 2), layers.BatchNormalization(), layers.ReLU())
     if method.normalization != "bn":
         classifier = gbn.convert(classifier, 2, normalization=method.normalization)
-    with training_in(classifier, "mixed_bfloat16"):
-        model = compiled(classifier, method, LINF)
-        assert np.isfinite(model.train_step(tuple(map(tf.constant, batch())))["loss"])
+    classifier = in_precision(classifier, "mixed_bfloat16")
+    model = compiled(classifier, method, LINF)
+    assert np.isfinite(model.train_step(tuple(map(tf.constant, batch())))["loss"])
 
 
 @pytest.mark.parametrize(
@@ -87,26 +87,27 @@ def test_every_method_makes_a_step_in_bfloat16(name):
     ],
 )
 def test_a_layer_that_needs_float32_stays_so_and_the_rest_is_switched(make):
-    classifier = net(own := make())
+    classifier = net(make())
     assert fastest_precision(classifier, RECENT_GPU, SHAPE) == "mixed_bfloat16"
-    with training_in(classifier, "mixed_bfloat16", SHAPE):
-        assert own.compute_dtype == "float32"
-        assert classifier.get_layer("conv").compute_dtype == "bfloat16"
-        assert np.isfinite(classifier(batch()[0])).all()
+    classifier = in_precision(classifier, "mixed_bfloat16", SHAPE)
+    assert classifier.layers[0].compute_dtype == "float32"
+    assert classifier.get_layer("conv").compute_dtype == "bfloat16"
+    assert np.isfinite(classifier(batch()[0])).all()
 
 
 def test_an_own_layer_that_works_in_mixed_precision_is_switched():
-    classifier = net(own := Residual(layers.ReLU()))
-    with training_in(classifier, "mixed_bfloat16", SHAPE):
-        assert own.compute_dtype == own.inner.compute_dtype == "bfloat16"
+    classifier = net(Residual(layers.ReLU()))
+    classifier = in_precision(classifier, "mixed_bfloat16", SHAPE)
+    own = classifier.layers[0]
+    assert own.compute_dtype == own.inner.compute_dtype == "bfloat16"
 
 
 def test_a_pin_beside_mixed_layers_is_kept():
     keras.config.set_dtype_policy("mixed_float16")
-    classifier = net(pinned := layers.Rescaling(2.0, dtype="float32"))
-    with training_in(classifier, "mixed_bfloat16", SHAPE):
-        assert pinned.compute_dtype == "float32"
-        assert classifier.get_layer("conv").compute_dtype == "bfloat16"
+    classifier = net(layers.Rescaling(2.0, dtype="float32"))
+    classifier = in_precision(classifier, "mixed_bfloat16", SHAPE)
+    assert classifier.layers[0].compute_dtype == "float32"
+    assert classifier.get_layer("conv").compute_dtype == "bfloat16"
 
 
 def test_a_model_that_overflows_in_float16_stays_in_float32():
@@ -114,7 +115,7 @@ def test_a_model_that_overflows_in_float16_stays_in_float32():
     classifier.get_layer("conv").bias.assign(ops.full((2,), 1e6))
     assert fastest_precision(classifier, [{"compute_capability": (7, 5)}], SHAPE) == "float32"
     with pytest.raises(gbn.InputError, match="--precision float32"):
-        training_in(classifier, "mixed_float16", SHAPE).__enter__()
+        in_precision(classifier, "mixed_float16", SHAPE)
 
 
 @pytest.mark.parametrize(

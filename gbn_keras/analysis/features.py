@@ -1,9 +1,6 @@
 """Watches the normalization layers of any model during an eager pass."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -12,8 +9,10 @@ from keras import ops
 from gbn_core.errors import InputError
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
-from gbn_keras.layers.inspection import computing_in, trunk_layers
+from gbn_keras.layers.inspection import trunk_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
+from gbn_keras.rewriting import float32_rules, rewrite
+from gbn_keras.rewriting.taps import Tap
 
 _KINDS = (keras.layers.BatchNormalization, GatedBatchNormalization, ModeNormalization)
 
@@ -40,19 +39,14 @@ def require_normalization(classifier: keras.Model) -> list[keras.Layer]:
 
 def watch(classifier: keras.Model, images: np.ndarray, watcher: Watcher) -> None:
     """Runs the classifier in inference mode on all the images at once."""
-    with _watched(require_normalization(classifier), watcher), computing_in(classifier, "float32"):
-        classifier(ops.convert_to_tensor(images), training=False)
+    is_ready = False
 
+    def tap(layer: keras.Layer, features: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return watcher(layer, ops.convert_to_numpy(features), compute) if is_ready else compute()
 
-@contextlib.contextmanager
-def _watched(layers: list[keras.Layer], watcher: Watcher) -> Iterator[None]:
-    def call(layer: keras.Layer, inputs: Any, **options: Any) -> Tensor:
-        features = inputs[0] if isinstance(inputs, list | tuple) else inputs
-        compute = functools.partial(type(layer).call, layer, inputs, **options)
-        return watcher(layer, ops.convert_to_numpy(features), compute)
-
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            vars(layer)["call"] = functools.partial(call, layer)
-            stack.callback(vars(layer).pop, "call")
-        yield
+    rules = [*float32_rules(classifier), Tap(require_normalization(classifier), tap)]
+    tapped = rewrite(classifier, rules)
+    # Copying a model, and its first call, may pass other inputs through the layers.
+    tapped(ops.convert_to_tensor(images[:1]), training=False)
+    is_ready = True
+    tapped(ops.convert_to_tensor(images), training=False)

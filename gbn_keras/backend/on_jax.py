@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from gbn_core.endings import Ending
-
 Function = Callable[..., Any]
 
 HAS_DETOURS = False
@@ -95,34 +93,6 @@ def uniform(shape: Any, seed: jax.Array) -> jax.Array:
 
 def normal(shape: Any, seed: jax.Array) -> jax.Array:
     return jax.random.normal(seed, shape)
-
-
-def before_activation(outputs: jax.Array) -> None:
-    return None
-
-
-def ending(function: Function, inputs: Any) -> Ending:
-    return "unknown"
-
-
-def hidden_gradients(function: Function, image_shape: tuple[int, ...]) -> set[str]:
-    return set()
-
-
-def prepared_for(kind: str | None) -> Any:
-    return contextlib.nullcontext()
-
-
-def detour(kind: str, function: Function, images: jax.Array, *settings: Any) -> tuple[Any, Any]:
-    return input_gradient(function, images)
-
-
-def inlined(function: Function, inputs: jax.Array) -> jax.Array:
-    return function(inputs)
-
-
-def traced_ending(images: Any, outputs: Any) -> Ending:
-    return "unknown"
 
 
 def call_host(

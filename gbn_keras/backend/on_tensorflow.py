@@ -12,10 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gbn_core.endings import IMAGES, Ending, ending_of
 from gbn_core.errors import InputError
 from gbn_keras.backend import private
-from gbn_keras.backend.detours import applicable, detour, inlined, prepared_for  # noqa: F401
 from gbn_keras.backend.onednn import repair_kernel_gradients
 
 repair_kernel_gradients()
@@ -24,27 +22,34 @@ Function = Callable[..., Any]
 
 HAS_DETOURS = True
 
-_RESHAPING = ("Reshape", "Squeeze", "ExpandDims")
 _REQUIRED = "<required>"
 
-# Tracing switches layers to float32 and to their fast paths, so threads take turns.
+# TensorFlow extends a nested function's graph when it first differentiates it, without a lock.
 _tracing = threading.RLock()
 
 
 def compile_function(function: Function, variables: Sequence[keras.Variable] = ()) -> Function:
     """Traces `function` once for all batch sizes. It reads `variables` at every call."""
-    traced = tf.function(function, autograph=False)
     graphs: dict[tuple[Any, ...], Function] = {}
 
+    def trace(arguments: tuple[Any, ...], tensors: list[tf.Tensor]) -> Function:
+        structure = tf.nest.map_structure(lambda _: None, arguments)
+
+        def flat(*leaves: tf.Tensor) -> Any:
+            return function(*tf.nest.pack_sequence_as(structure, leaves))
+
+        specs = map(_with_any_batch_size, tensors)
+        with _tracing:
+            return tf.function(flat, autograph=False).get_concrete_function(*specs)
+
     def call(*arguments: Any) -> Any:
-        tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
-        specs = tf.nest.map_structure(_with_any_batch_size, tensors)
+        tensors = [tf.convert_to_tensor(each) for each in tf.nest.flatten(arguments)]
+        kinds = [(each.dtype, each.shape.rank and tuple(each.shape)[1:]) for each in tensors]
         # A trace for each device reads that device's copy of mirrored variables.
-        key = (tf.constant(0.0).device, *tf.nest.flatten(specs))
+        key = (tf.constant(0.0).device, *kinds)
         if key not in graphs:
-            with _tracing:
-                graphs[key] = traced.get_concrete_function(*specs)
-        return graphs[key](*tensors)
+            graphs[key] = trace(arguments, tensors)
+        return private.call_flat(graphs[key], tensors)
 
     return call
 
@@ -168,40 +173,6 @@ def normal(shape: Any, seed: tf.Tensor) -> tf.Tensor:
     return tf.random.stateless_normal(shape, seed)
 
 
-def before_activation(outputs: tf.Tensor) -> tf.Tensor | None:
-    """What a final softmax or sigmoid was given, if that can be reached."""
-    if not tf.is_symbolic_tensor(outputs):
-        # Keras leaves it there for its own losses.
-        return getattr(outputs, "_keras_logits", None)
-    operation, is_reshaped = outputs.op, False
-    while operation.type in ("Identity", "Cast", "EnsureShape", *_RESHAPING):
-        is_reshaped |= operation.type in _RESHAPING
-        operation = operation.inputs[0].op
-    if operation.type == "Softmax" and is_reshaped:
-        return tf.nn.log_softmax(operation.inputs[0])
-    return operation.inputs[0] if operation.type in ("Softmax", "Sigmoid") else None
-
-
-def ending(function: Function, inputs: Any) -> Ending:
-    """How `function` computes its result from a batch like `inputs`."""
-    spec = _with_any_batch_size(tf.convert_to_tensor(inputs))
-    with _tracing:
-        traced = tf.function(function, autograph=False).get_concrete_function(spec)
-    return traced_ending(traced.inputs[0], traced.outputs[0])
-
-
-def hidden_gradients(function: Function, image_shape: tuple[int, ...]) -> set[str]:
-    with _tracing:
-        return applicable(function, image_shape)
-
-
-def traced_ending(images: tf.Tensor, outputs: tf.Tensor) -> Ending:
-    def describe(tensor: tf.Tensor) -> tuple[str, list[tf.Tensor]]:
-        return IMAGES if tensor is images else tensor.op.type, list(tensor.op.inputs)
-
-    return ending_of(outputs, describe)
-
-
 def call_host(
     function: Function, inputs: tf.Tensor, width: int, gradient: Function | None = None
 ) -> tf.Tensor:
@@ -260,8 +231,8 @@ def is_on_cpu() -> bool:
 
 
 def uses_cpu_kernels() -> bool:
-    """Whether a graph is being traced that will run on a CPU, one kernel at a time."""
-    return not tf.executing_eagerly() and is_on_cpu()
+    """Whether a graph runs on a CPU, one kernel at a time."""
+    return not tf.config.get_visible_devices("GPU")
 
 
 def has_spare_cores() -> bool:

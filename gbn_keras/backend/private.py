@@ -39,6 +39,13 @@ def wrap_kernel_gradients(wrapper: Callable[[Function], Function]) -> None:
         setattr(gen_nn_ops, name, wrapper(getattr(gen_nn_ops, name)))
 
 
+def call_flat(function: Any, tensors: list[Any]) -> Any:
+    """`function(*tensors)` for a concrete function, without a millisecond of checking them."""
+    if not hasattr(function, "_call_flat"):
+        return function(*tensors)
+    return function._call_flat(tensors, function.captured_inputs)
+
+
 def fused_batch_norm(features: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any]:
     import tensorflow as tf
 

@@ -9,10 +9,10 @@ import numpy as np
 from keras import ops
 
 from gbn_core.errors import InputError
-from gbn_core.reading import SLACK
+from gbn_core.output_type import SLACK
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.adapter import Adapter
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.inputs import as_array, checked_labels
 
@@ -38,14 +38,14 @@ def _is_per_class(labels: Any) -> bool:
 def _compares_elementwise(loss: Any) -> bool:
     """Known only of Keras's own losses."""
     found = loss and keras.losses.get(loss)
-    name = getattr(found, "__name__", type(found).__name__).lower()
-    return getattr(found, "__module__", "").startswith("keras.") and "sparse" not in name
+    kind = found if inspect.isfunction(found) else type(found)
+    return kind in vars(keras.losses).values() and "sparse" not in kind.__name__.lower()
 
 
-def require_trainable(labels: Any, count: int, adapter: Adapter, loss: Any) -> None:
+def require_trainable(labels: Any, count: int, classifier: Classifier, loss: Any) -> None:
     """Besides class numbers, soft labels serve, and all that a loss of the user's may take."""
-    labels, classes = as_array(labels, "labels"), adapter.reading.num_classes
-    is_wrapped = isinstance(getattr(adapter.source, "model", None), WrappedModel)
+    labels, classes = as_array(labels, "labels"), classifier.num_classes
+    is_wrapped = isinstance(getattr(classifier.source, "model", None), WrappedModel)
     if is_wrapped and classes == 2 and labels.size == count and _compares_elementwise(loss):
         raise InputError(
             "A wrapped model returns two logits, and this loss needs a label for each. Leave the "
@@ -60,7 +60,7 @@ def require_trainable(labels: Any, count: int, adapter: Adapter, loss: Any) -> N
                 f"Labels of shape {labels.shape} must be one-hot, or probabilities that sum to 1. "
                 "For others, give `compile` a loss that takes them."
             )
-        is_binary = adapter.reading.width == 1 or (classes == 2 and loss is None)
+        is_binary = classifier.output_type.width == 1 or (classes == 2 and loss is None)
         is_signed = loss is not None and labels.min() >= -1 and labels.max() <= 1
         if labels.size == count and is_binary and (is_share or is_signed):
             return
@@ -75,10 +75,12 @@ def class_numbers(labels: Tensor, num_classes: int) -> Tensor:
     return ops.cast(labels > 0.5 if num_classes == 2 else labels, "int32")
 
 
-def require_unrounded(labels: Tensor, adapter: Adapter, loss: Any) -> None:
+def require_unrounded(labels: Tensor, classifier: Classifier, loss: Any) -> None:
     """In the compiled step, since only the first batch of a data set is seen before it."""
     is_float = "float" in keras.backend.standardize_dtype(labels.dtype)
-    takes_shares = adapter.reading.width == 1 or (adapter.reading.num_classes == 2 and loss is None)
+    takes_shares = classifier.output_type.width == 1 or (
+        classifier.num_classes == 2 and loss is None
+    )
     if is_float and not _is_per_class(labels) and not takes_shares:
         backend.require(
             ops.all(ops.equal(labels, ops.round(labels))),
@@ -87,7 +89,7 @@ def require_unrounded(labels: Tensor, adapter: Adapter, loss: Any) -> None:
         )
 
 
-def example_losses(loss: Any, labels: Tensor, logits: Tensor, adapter: Adapter) -> Tensor:
+def example_losses(loss: Any, labels: Tensor, logits: Tensor, classifier: Classifier) -> Tensor:
     """Cross-entropy if `loss` is None.
 
     A loss is given the classifier's own outputs, unless it says with `from_logits` what it takes.
@@ -101,19 +103,21 @@ def example_losses(loss: Any, labels: Tensor, logits: Tensor, adapter: Adapter) 
         parameter = inspect.signature(loss).parameters.get("from_logits")
         function, from_logits = loss, parameter and parameter.default
     labels = ops.cast(labels, "float32")
-    if adapter.reading.width == 1:
+    if classifier.output_type.width == 1:
         labels = ops.reshape(labels, (-1, 1))
-    values = ops.cast(function(labels, _for_loss(logits, adapter, from_logits)), "float32")
+    values = ops.cast(function(labels, _for_loss(logits, classifier, from_logits)), "float32")
     if len(values.shape) > 1:
         reduce = ops.sum if getattr(loss, "reduction", None) == "sum" else ops.mean
         values = reduce(values, axis=tuple(range(1, len(values.shape))))
     return values * ops.ones_like(logits[:, 0])
 
 
-def _for_loss(logits: Tensor, adapter: Adapter, from_logits: bool | None) -> Tensor:
-    if from_logits is None or (not from_logits and adapter.reading.returns == "probabilities"):
-        return adapter.own_outputs(logits)
-    if adapter.reading.width == 1:
+def _for_loss(logits: Tensor, classifier: Classifier, from_logits: bool | None) -> Tensor:
+    if from_logits is None or (
+        not from_logits and classifier.output_type.returns == "probabilities"
+    ):
+        return classifier.own_outputs(logits)
+    if classifier.output_type.width == 1:
         logit = logits[:, 1:] - logits[:, :1]
         return logit if from_logits else ops.sigmoid(logit)
     return logits if from_logits else ops.softmax(logits)

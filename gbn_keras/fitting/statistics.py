@@ -1,6 +1,5 @@
 """Estimates the moving statistics anew, where they lag behind the weights after training."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +19,8 @@ from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import routing
+from gbn_keras.rewriting import rewrite
+from gbn_keras.rewriting.normalization import NoMomentum
 
 Batch = tuple[Any, Any]
 
@@ -137,21 +138,25 @@ class _Survey(NamedTuple):
 
 
 def _compiled_survey(model: Any) -> Callable[[int, Batch], _Survey]:
-    compiled = backend.compile_function(functools.partial(_survey, model), _variables(model))
+    forgetful = rewrite(model.classifier, [NoMomentum(_moving_layers(model.classifier))])
+    survey = functools.partial(_survey, model, forgetful)
+    compiled = backend.compile_function(survey, _variables(model))
     return lambda number, batch: keras.tree.map_structure(
         ops.convert_to_numpy, compiled(np.int32(number), *batch)
     )
 
 
-def _survey(model: Any, number: Tensor, images: Tensor, labels: Tensor) -> _Survey:
+def _survey(
+    model: Any, forgetful: keras.Model, number: Tensor, images: Tensor, labels: Tensor
+) -> _Survey:
     with _leaving_no_trace(model), routing():
         # Training's steps have the numbers from 0, and validation has -1.
         step = steps.training_step(model, (images, labels), -2 - number, may_fuse=False)
         versions = model.method.examples(step)
         together, domains = steps.joined(step, versions)
         hits = steps.is_right(step.logits(together), ops.tile(step.labels, [len(versions)]))
-        with _without_momentum(model.classifier):
-            steps.training_pass(model, step, together, domains)
+        step.learner = step.learner.on(forgetful)
+        steps.training_pass(model, step, together, domains)
         moments = [each.value for each in moving_statistics(model.classifier)]
     return _Survey(ops.sum(hits) / len(versions), moments)
 
@@ -171,13 +176,3 @@ def _variables(model: Any) -> list[keras.Variable]:
 def _leaving_no_trace(model: Any) -> keras.StatelessScope:
     """Statistics and dropout's seeds change only within it."""
     return keras.StatelessScope([(each, each.value) for each in _variables(model)])
-
-
-@contextlib.contextmanager
-def _without_momentum(classifier: keras.Model) -> Iterator[None]:
-    """A training pass then leaves each layer with the moments of that one batch."""
-    with contextlib.ExitStack() as stack:
-        for layer in _moving_layers(classifier):
-            stack.callback(setattr, layer, "momentum", layer.momentum)
-            layer.momentum = 0.0
-        yield

@@ -12,7 +12,6 @@ from gbn_keras.attacks import PGD
 from gbn_keras.backend import Tensor
 from gbn_keras.fitting import objective, tying
 from gbn_keras.inputs import unit_range
-from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import Routing, routing
 from gbn_keras.methods.base import Examples
@@ -42,8 +41,7 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
     images, domains = joined(step, batches)
 
     def batch_loss() -> tuple[Tensor, Any]:
-        together, gates = training_pass(model, step, images, domains)
-        penalties = model.classifier.losses
+        together, penalties, gates = training_pass(model, step, images, domains)
         logits = dict(zip(batches, _split(together, len(batches)), strict=True))
         losses = model.method.loss(step, logits)
         for gate in gates.gate_logits:
@@ -78,16 +76,16 @@ def joined(step: Step, batches: dict[str, Examples]) -> tuple[Tensor, Tensor]:
 
 def training_pass(
     model: Any, step: Step, images: Tensor, domains: Tensor
-) -> tuple[Tensor, Routing]:
-    """The training-mode logits, and the record of the gates. It moves the statistics."""
+) -> tuple[Tensor, list[Tensor], Routing]:
+    """Moves the statistics, and returns the logits, the penalties and the record of the gates."""
     is_gated = model.method.normalization == "gbn"
     branches = tying.branches_of(model, domains)
-    with routing(branches, record_gates=is_gated) as gates, fast_training(model.classifier):
+    with routing(branches, record_gates=is_gated) as gates:
         gates.remix = tying.mixture_of(model, step)
-        logits = step.learner.forward(images, training=True)
+        logits, penalties = step.learner.training_logits(images)
     if not is_gated:  # Frozen gates may have run, and have nothing to learn.
         gates.gate_logits.clear()
-    return logits, gates
+    return logits, penalties, gates
 
 
 def _update(model: Any, step: Step, loss_and_extra: Callable[[], Any]) -> tuple[Tensor, Any]:
@@ -131,7 +129,7 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
         answers = _split(step.logits(ops.concatenate(versions)), len(versions))
         survivals = [clean, *(is_right(batch, step.labels) for batch in answers)]
         hits["one_step"] = ops.min(ops.stack(survivals), axis=0)
-    loss = step.total_loss(losses, model.classifier.losses)
+    loss = step.total_loss(losses, step.learner.penalties)
     return _logs(model, data, step, loss, [Hits(*each) for each in hits.items()], logits["clean"])
 
 
@@ -214,7 +212,7 @@ def _logs(
     for name, values, counted in hits:
         model.accuracies[name].update_state(values, counted)
     _, labels, weights = unpacked(data)
-    outputs = ops.reshape(model.adapter.own_outputs(logits), (-1, *model.adapter.reading.shape))
+    outputs = ops.reshape(model.adapter.own_outputs(logits), (-1, *model.adapter.output_type.shape))
     results = model.compute_metrics(step.images, labels, outputs, weights)
     used = {hit.name for hit in hits}
     unused = {metric.name for name, metric in model.accuracies.items() if name not in used}

@@ -9,15 +9,15 @@ from keras import ops
 from keras.layers import BatchNormalization
 
 from gbn_core.errors import InputError, require_choice, require_count
+from gbn_core.names import GATE_LAYOUTS
 from gbn_keras.backend import Tensor
 from gbn_keras.choosing.method import gated_layers_for, gates_for
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
-from gbn_keras.layers.gates import GATES, SharedGate
-from gbn_keras.layers.inspection import all_layers
+from gbn_keras.layers.gates import SharedGate
+from gbn_keras.layers.inspection import all_layers, is_graph, is_wrapper
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.threat import ThreatModel
 
-GATE_LAYOUTS = (*GATES, "paper", "shared", "auto")
 ALL_NORMS_DOMAINS = 4
 
 # Indices, "auto", or None for all.
@@ -72,14 +72,14 @@ def convert(
     check_gate_options(num_domains, gates, gating)
     if not isinstance(keras_model, keras.Model):
         raise InputError(f"`convert` takes a keras.Model; got {type(keras_model).__name__}.")
-    if not keras_model.built and not _is_wrapper(keras_model):
+    if not keras_model.built and not is_wrapper(keras_model):
         raise InputError(f"{keras_model.name} is not built. Call it on a batch, then convert it.")
     if gates == "auto":
         is_gated = normalization == "gbn"
         gates = suited_gates(keras_model, threat, gated_layers) if is_gated else "pooled"
     if _is_auto(gated_layers):
         gated_layers = gated_layers_for(gates)
-    if _is_wrapper(keras_model):
+    if is_wrapper(keras_model):
         options: Any = {"gates": gates, "gated_layers": gated_layers, "gating": gating}
         inner = convert(keras_model.model, num_domains, normalization=normalization, **options)
         return keras_model.around(inner)
@@ -103,12 +103,15 @@ def convert(
 
 def suited_gates(model: keras.Model, threat: ThreatModel | None, indices: GatedLayers) -> str:
     """The gates that `"auto"` stands for."""
-    inner = model.model if _is_wrapper(model) else model
+    inner = model.model if is_wrapper(model) else model
     if not is_graph(inner):
         return "pooled"
     chosen = choose_layers(inner, gated_layers_for("noise") if _is_auto(indices) else indices)
-    # Behind a convention, or inside a nested model, a gate would not get the images in [0, 1].
-    is_standardised = inner is not model and model.convention.stated.keys() - {"output", "returns"}
+    # Behind preprocessing, or inside a nested model, a gate would not get the images in [0, 1].
+    is_standardised = inner is not model and model.preprocessing.stated.keys() - {
+        "output",
+        "returns",
+    }
     nested = [each for layer in inner.layers for each in all_layers(layer)[1:]]
     sees_images = not is_standardised and not any(layer in nested for layer in chosen)
     return gates_for(threat, tuple(inner.inputs[0].shape[1:]), sees_images)
@@ -116,14 +119,9 @@ def suited_gates(model: keras.Model, threat: ThreatModel | None, indices: GatedL
 
 def can_convert(model: keras.Model) -> bool:
     """Whether it has batch normalization, and `convert` can replace all of it."""
-    inner = model.model if _is_wrapper(model) else model
+    inner = model.model if is_wrapper(model) else model
     found = _batch_normalizations(inner)
     return bool(found) and not _obstacles(inner, found)
-
-
-def _is_wrapper(model: keras.Model) -> bool:
-    """Whether `gbn.wrap` made it of a Keras model."""
-    return hasattr(model, "around") and model.model is not None
 
 
 def _is_auto(indices: GatedLayers) -> bool:
@@ -194,12 +192,6 @@ def _gate_at(position: int, layout: str) -> str | None:
     if layout == "paper":
         return "fc" if position else "conv"
     return None if layout in ("shared", "noise") else layout
-
-
-def is_graph(layer: keras.Layer) -> bool:
-    """Whether the layer is a Functional or Sequential model with no `call` of its own."""
-    is_stock_call = type(layer).call.__module__.startswith("keras.")
-    return is_stock_call and isinstance(layer, keras.Function | keras.Sequential)
 
 
 def _opaque_layers(root: keras.Layer) -> Iterator[keras.Layer]:

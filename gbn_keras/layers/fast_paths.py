@@ -16,10 +16,10 @@ from keras import layers, ops
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.layers import tiling, winograd
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import current_routing
+from gbn_keras.rewriting import tiling, winograd
 
 # Measured: up to here, tiles beat the convolution kernels.
 NARROW_INPUT = 8
@@ -42,7 +42,11 @@ def has_fast_paths(model: keras.Layer) -> bool:
 
 def quick_convolution(inputs: Tensor, kernel: Tensor, strides: Any, padding: str) -> Tensor:
     """`keras.ops.conv`, in its quickest form for a gradient in `inputs` alone."""
-    if backend.uses_cpu_kernels() and None not in tuple(inputs.shape[1:]):
+    if (
+        backend.uses_cpu_kernels()
+        and backend.is_tracing(inputs)
+        and None not in tuple(inputs.shape[1:])
+    ):
         if kernel.shape[2] <= NARROW_INPUT:
             return tiling.convolution_with_tiled_gradient(inputs, kernel, strides, padding)
         if suits_winograd(inputs, kernel, strides, padding, channels_per_side=8):
@@ -76,7 +80,9 @@ def replacing_calls(
 ) -> Iterator[None]:
     """On a CPU, gives each layer the `call` that `replacement` has for it, if any."""
     with contextlib.ExitStack() as stack:
-        for layer in all_layers(model) if backend.uses_cpu_kernels() else ():
+        for layer in (
+            all_layers(model) if backend.uses_cpu_kernels() and backend.is_tracing(()) else ()
+        ):
             if (call := replacement(layer)) and "call" not in vars(layer):
                 vars(layer)["call"] = call
                 stack.callback(vars(layer).pop, "call")

@@ -37,6 +37,21 @@ def trunk_layers(root: keras.Layer) -> list[keras.Layer]:
     return [layer for layer in inside if id(layer) not in skipped]
 
 
+def is_graph(layer: keras.Layer) -> bool:
+    """Whether the layer is a Functional or Sequential model with no `call` of its own."""
+    kind = type(layer)
+    # Functional has no public name. It is the class that makes a Model of a Function.
+    stock = [each for each in kind.__mro__ if {keras.Function, keras.Model} <= {*each.__bases__}]
+    if isinstance(layer, keras.Sequential):
+        stock = [keras.Sequential]
+    return bool(stock) and kind.call is stock[-1].call
+
+
+def is_wrapper(model: keras.Model) -> bool:
+    """Whether `gbn.wrap` made it of a Keras model."""
+    return hasattr(model, "around") and model.model is not None
+
+
 def gated_layers(model: keras.Layer) -> list[GatedBatchNormalization]:
     return [layer for layer in all_layers(model) if isinstance(layer, GatedBatchNormalization)]
 

@@ -5,7 +5,8 @@ import numpy as np
 from keras import layers, ops
 
 from gbn_core.errors import InputError
-from gbn_keras.layers.conversion import is_graph, with_replacements
+from gbn_keras.layers.conversion import with_replacements
+from gbn_keras.layers.inspection import is_graph
 
 _WIDTHS = {layers.Dense: "units", layers.Conv2D: "filters"}
 _SIDE_FOR_ANY_SIZE = 96

@@ -79,9 +79,9 @@ class ModeNormalization(keras.Layer):
 
     def call(self, features: Tensor, training: bool = False) -> Tensor:
         means, _ = moments.example_moments(features)
-        return moments.scale_and_shift(features, *self._factors(features, means, training))
+        return moments.scale_and_shift(features, *self.factors(features, means, training))
 
-    def _factors(self, features: Tensor, means: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+    def factors(self, features: Tensor, means: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         """Each example's scale and shift."""
         logits = self.gate(means)
         assignment = ops.softmax(logits) if self.num_modes > 1 else ops.ones_like(logits)

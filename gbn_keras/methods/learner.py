@@ -13,26 +13,52 @@ from gbn_keras import backend
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.adapter import Adapter
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.gradients.ascent import ascent
-from gbn_keras.layers.fast_paths import fast_inference
-from gbn_keras.layers.fused_paths import fused_inference, pays_to_fuse
 from gbn_keras.layers.routing import routing
+from gbn_keras.rewriting import Rule, inference_rules, rewrite, training_rules
+from gbn_keras.rewriting.batch_last import BatchLast, suits_batch_last
 
 # In float16 an attack's gradient would underflow. A power of two changes nothing else.
 GRADIENT_SCALE = 64.0
+
+
+def _batch_last_rules() -> list[Rule]:
+    return [BatchLast()]
 
 
 @dataclass(frozen=True)
 class Learner:
     classifier: keras.Model
     image_shape: tuple[int, ...]
-    adapter: Adapter
+    adapter: Classifier
     may_fuse: bool = True
     domain: int | Tensor | None = None
     is_fused: bool = False
     # XLA takes seconds to compile, so the norms and branches share one program.
     programs: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
+    copies: dict[Hashable, "Learner"] = field(default_factory=dict)
+
+    def on(self, model: keras.Model) -> "Learner":
+        """The same, calling a rewritten copy of the model."""
+        return Learner(model, self.image_shape, self.adapter.through(model), self.may_fuse)
+
+    def _rewritten(self, rules: Callable[[], list[Rule]]) -> "Learner":
+        """Once for each trace. An eager step would spend more on copying than it saves."""
+        if rules not in self.copies:
+            chosen = rules() if backend.is_tracing(()) else []
+            self.copies[rules] = self.on(rewrite(self.classifier, chosen))
+        return self.copies[rules]
+
+    def training_logits(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The logits of a pass that moves the statistics, and the layers' penalties."""
+        fast = self._rewritten(training_rules)
+        return fast.forward(images, training=True), fast.classifier.losses
+
+    @property
+    def penalties(self) -> list[Tensor]:
+        """The layers' own losses, in the last call of `logits`."""
+        return self._rewritten(inference_rules).classifier.losses
 
     def through(self, domain: int | Tensor | None) -> "Learner":
         return dataclasses.replace(self, domain=domain)
@@ -43,14 +69,19 @@ class Learner:
     def logits(self, images: Tensor) -> Tensor:
         # Without a branch of its own, a gate-aware attack's routing must reach the layers.
         branch = contextlib.nullcontext() if self.domain is None else routing(self.domain)
-        with branch, (fused_inference if self.is_fused else fast_inference)(self.classifier):
-            return self.forward(images, training=False)
+        fast = self._rewritten(_batch_last_rules if self.is_fused else inference_rules)
+        with branch:
+            return fast.forward(images, training=False)
 
     def climb(
         self, attack: GradientAttack, problem: Problem, point: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         uses_gates = self.domain is None
-        is_fused = self.may_fuse and pays_to_fuse(self.classifier, uses_gates)
+        is_fused = (
+            self.may_fuse
+            and backend.is_tracing(point)
+            and suits_batch_last(self.classifier, uses_gates)
+        )
         # A program is shared by objective and loss, and these have settings besides.
         is_fused &= attack.access != "gate-aware"
 

@@ -18,7 +18,7 @@ from gbn_keras.choosing.balance import rarest_first
 from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.export.keras_file import save_keras
 from gbn_keras.export.writing import export_as
-from gbn_keras.layers.inspection import computing_in
+from gbn_keras.rewriting import float32_rules, rewrite
 from training import folders
 from training.cluster import Cluster
 from training.data import Data, Split, hold_out, left_out_table, stratified_sample
@@ -34,7 +34,7 @@ from training.runs.folder import store_recipe
 from training.runs.loop import Loop
 from training.runs.memory import require_room
 from training.runs.pace import attack_pace, training_pace
-from training.runs.precision import fastest_precision, training_in
+from training.runs.precision import fastest_precision, in_precision
 
 EXPORTS: dict[Literal["onnx", "saved_model"], str] = {
     "saved_model": "saved_model",
@@ -74,80 +74,81 @@ def run_pipeline(
     order = attack_order(data.test, recipe.data_rules)
     test = order.first(recipe.examples)
 
-    with training_in(classifier, recipe.precision, trial_shape):
-        with cluster.scope():
-            threat = gbn.ThreatModel(**recipe.training_radii)
-            model = gbn.AdversarialModel(classifier, threat, method, seed=recipe.seed)
-            model.build((None, *data.image_shape))
-            model.compile(assembly.make_optimizer(recipe))
-        steps, forecast = CompiledSteps(model, cluster), None
-        is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
-        attacks = attack_pace(classifier, recipe, train) if is_timed else None
-        if attacks is not None and not has_begun:
-            pace = training_pace(steps, recipe, train, attacks)
-            counts = len(train), len(validation), len(test), len(data.class_names)
-            forecast = Forecast(pace, attacks, time.monotonic() - began, *counts)
-            recipe = _agreed(forecast.fitted(recipe), cluster)
-            train = _sample(train_on, recipe)
-        cluster.say(
-            f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
-            f"{describe_model(recipe, classifier, method)}\n"
-            f"It trains on {len(train):,} of the training images, and validates on "
-            f"{len(validation):,} others."
-        )
-        if start is not None and (guesses := describe_guesses(model.adapter.summary())):
-            cluster.say(guesses)
-        if start is not None and assembly.has_other_classes(start, data):
-            cluster.say("The data has other classes than the model, which gets a new last layer.")
-        if hint := cluster.unused_gpu():
-            cluster.say(hint)
-        if forecast is not None:
-            cluster.say(describe_forecast(recipe, forecast))
-        # It checks the checkpoint, which must pass before a shorter run's results move aside.
-        loop = Loop(steps, recipe, train, validation, folder)
-        began -= loop.position.seconds + sum(row["seconds"] for row in loop.position.history)
+    trained = in_precision(classifier, recipe.precision, trial_shape)
+    with cluster.scope():
+        threat = gbn.ThreatModel(**recipe.training_radii)
+        model = gbn.AdversarialModel(trained, threat, method, seed=recipe.seed)
+        model.build((None, *data.image_shape))
+        model.compile(assembly.make_optimizer(recipe))
+    steps, forecast = CompiledSteps(model, cluster), None
+    is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
+    attacks = attack_pace(classifier, recipe, train) if is_timed else None
+    if attacks is not None and not has_begun:
+        pace = training_pace(steps, recipe, train, attacks)
+        counts = len(train), len(validation), len(test), len(data.class_names)
+        forecast = Forecast(pace, attacks, time.monotonic() - began, *counts)
+        recipe = _agreed(forecast.fitted(recipe), cluster)
+        train = _sample(train_on, recipe)
+    cluster.say(
+        f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
+        f"{describe_model(recipe, classifier, method)}\n"
+        f"It trains on {len(train):,} of the training images, and validates on "
+        f"{len(validation):,} others."
+    )
+    if start is not None and (guesses := describe_guesses(model.adapter.summary())):
+        cluster.say(guesses)
+    if start is not None and assembly.has_other_classes(start, data):
+        cluster.say("The data has other classes than the model, which gets a new last layer.")
+    if hint := cluster.unused_gpu():
+        cluster.say(hint)
+    if forecast is not None:
+        cluster.say(describe_forecast(recipe, forecast))
+    # It checks the checkpoint, which must pass before a shorter run's results move aside.
+    loop = Loop(steps, recipe, train, validation, folder)
+    began -= loop.position.seconds + sum(row["seconds"] for row in loop.position.history)
+    if cluster.is_chief:
+        store_recipe(folder, recipe)
+        if data.left_out:
+            write_text(folder / "left_out.csv", left_out_table(data))
+    warnings = loop.run()
+
+    classifier = rewrite(classifier, float32_rules(classifier))
+    if cluster.is_chief:
+        metadata = metadata_for(recipe, data)
+        warnings += _save_and_export(classifier, metadata, folder)
+    if attacks is not None and recipe.to_fit:
+        elapsed, history = time.monotonic() - began, loop.position.history
+        count = examples_left(recipe, attacks, elapsed, history, len(data.test))
+        recipe = _agreed(recipe.model_copy(update={"examples": count, "to_fit": []}), cluster)
         if cluster.is_chief:
             store_recipe(folder, recipe)
-            if data.left_out:
-                write_text(folder / "left_out.csv", left_out_table(data))
-        warnings = loop.run()
+        if recipe.examples < len(test):
+            cluster.say(f"There is time to attack {recipe.examples} of the test images.")
+        test = test.take(slice(recipe.examples))
+    # A backbone's features fill memory, and larger batches are no quicker on a CPU.
+    batch_size = recipe.batch_size if recipe.model in BACKBONES else Task.batch_size
+    threat, images = gbn.ThreatModel(**recipe.radii), images_of(test)
+    task = Task(
+        classifier,
+        images,
+        test.labels,
+        threat,
+        recipe.suite,
+        recipe.seed,
+        batch_size,
+        is_just_trained=True,
+    )
+    Assessment(
+        folder=folder,
+        cluster=cluster,
+        data=recipe.data,
+        dataset=data,
+        order=order,
+        model_path=folder / "model.keras",
+        gate_accuracies=model.gate_accuracies,
+        minutes=recipe.minutes,
+    ).run(task, warnings)
 
-    with computing_in(classifier, "float32"):
-        if cluster.is_chief:
-            metadata = metadata_for(recipe, data)
-            warnings += _save_and_export(classifier, metadata, folder)
-        if attacks is not None and recipe.to_fit:
-            elapsed, history = time.monotonic() - began, loop.position.history
-            count = examples_left(recipe, attacks, elapsed, history, len(data.test))
-            recipe = _agreed(recipe.model_copy(update={"examples": count, "to_fit": []}), cluster)
-            if cluster.is_chief:
-                store_recipe(folder, recipe)
-            if recipe.examples < len(test):
-                cluster.say(f"There is time to attack {recipe.examples} of the test images.")
-            test = test.take(slice(recipe.examples))
-        # A backbone's features fill memory, and larger batches are no quicker on a CPU.
-        batch_size = recipe.batch_size if recipe.model in BACKBONES else Task.batch_size
-        threat, images = gbn.ThreatModel(**recipe.radii), images_of(test)
-        task = Task(
-            classifier,
-            images,
-            test.labels,
-            threat,
-            recipe.suite,
-            recipe.seed,
-            batch_size,
-            is_just_trained=True,
-        )
-        Assessment(
-            folder=folder,
-            cluster=cluster,
-            data=recipe.data,
-            dataset=data,
-            order=order,
-            model_path=folder / "model.keras",
-            gate_accuracies=model.gate_accuracies,
-            minutes=recipe.minutes,
-        ).run(task, warnings)
     if cluster.is_chief:
         print(folders.listing(folder))
 

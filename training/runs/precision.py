@@ -1,8 +1,6 @@
 """Which precision trains fastest on the device at hand, and which layers can take it."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +10,12 @@ from keras import ops
 
 from gbn_core.errors import InputError
 from gbn_keras import backend
-from gbn_keras.calling.adapter import Adapter
-from gbn_keras.calling.wrapped import WrappedModel
-from gbn_keras.fitting.trainee import adapter_for
+from gbn_keras.calling.wrapped import WrappedModel, classifier_in_training
 from gbn_keras.layers.gates import SharedGate
-from gbn_keras.layers.inspection import all_layers, computing_in
+from gbn_keras.layers.inspection import all_layers, is_graph
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import routing
+from gbn_keras.rewriting import Precision, float32_rules, rewrite
 
 # Of the largest logit. Rounding to 16 bits moves a deep network's by a few percent.
 TOLERANCE = 0.25
@@ -34,9 +31,9 @@ def cpu_has_bfloat16_units() -> bool:
 def fastest_precision(
     classifier: keras.Model, gpus: list[dict[str, Any]], trial_shape: tuple[int, ...] | None = None
 ) -> str:
-    """Of those that the classifier works in. See `training_in` for `trial_shape`."""
+    """Of those that the classifier works in. See `in_precision` for `trial_shape`."""
     fastest = _fastest_on_device(classifier, gpus)
-    return "float32" if _layers_to_keep(classifier, fastest, trial_shape) is None else fastest
+    return "float32" if _working_copy(classifier, fastest, trial_shape) is None else fastest
 
 
 def _fastest_on_device(classifier: keras.Model, gpus: list[dict[str, Any]]) -> str:
@@ -53,29 +50,46 @@ def _fastest_on_device(classifier: keras.Model, gpus: list[dict[str, Any]]) -> s
     widths = [
         layer.filters for layer in all_layers(classifier) if isinstance(layer, keras.layers.Conv2D)
     ]
-    return (
-        "mixed_bfloat16" if max(widths, default=0) >= 64 and cpu_has_bfloat16_units() else "float32"
-    )
+    pays = max(widths, default=0) >= 64 and backend.uses_cpu_kernels() and cpu_has_bfloat16_units()
+    return "mixed_bfloat16" if pays else "float32"
 
 
-@contextlib.contextmanager
-def training_in(
+def in_precision(
     classifier: keras.Model, precision: str, trial_shape: tuple[int, ...] | None = None
-) -> Iterator[None]:
-    """Switches the classifier's layers to `precision`, except those that need float32.
+) -> keras.Model:
+    """The classifier's variables in a model that computes in `precision`, where its layers can.
 
     Args:
         trial_shape: Of an image, for a model that is not known to work in mixed precision.
     """
-    kept = _layers_to_keep(classifier, precision, trial_shape)
-    if kept is None:
+    if (copy := _working_copy(classifier, precision, trial_shape)) is None:
         raise InputError(f"The model does not work in {precision}. Use --precision float32.")
-    with _switched(classifier, precision, kept):
-        yield
+    return copy
 
 
-@contextlib.contextmanager
-def _switched(classifier: keras.Model, precision: str, kept: list[keras.Layer]) -> Iterator[None]:
+def _working_copy(
+    classifier: keras.Model, precision: str, trial_shape: tuple[int, ...] | None
+) -> keras.Model | None:
+    """With the fewest layers left as they are; None if no choice works."""
+    if precision == "float32":
+        return rewrite(classifier, float32_rules(classifier))
+    exact = _exact_layers(classifier)
+    choices = [Precision(precision, kept, exact) for kept in _choices_to_keep(classifier)]
+    if trial_shape is None:
+        return rewrite(classifier, choices[:1])
+    expected = _trial_logits(rewrite(classifier, float32_rules(classifier)), trial_shape)
+    for rule in choices:
+        try:
+            copy = rewrite(classifier, [rule])
+            gap = np.abs(_trial_logits(copy, trial_shape) - expected).max()
+        except Exception:  # The author's code may fail in any way on another dtype.
+            continue
+        if gap <= TOLERANCE * max(np.abs(expected).max(), 1.0):
+            return copy
+    return None
+
+
+def _exact_layers(classifier: keras.Model) -> list[keras.Layer]:
     """Attacks need exact logits, a noise gate exact pixels, and modes exact weights."""
     layers = all_layers(classifier)
     exact = [
@@ -83,29 +97,7 @@ def _switched(classifier: keras.Model, precision: str, kept: list[keras.Layer]) 
         *(layer for layer in layers if isinstance(layer, SharedGate) and layer.kind == "noise"),
         *(layer.gate for layer in layers if isinstance(layer, ModeNormalization)),
     ]
-    with computing_in(classifier, precision, kept), contextlib.ExitStack() as stack:
-        for layer in exact:
-            stack.enter_context(computing_in(layer, "float32"))
-        yield
-
-
-def _layers_to_keep(
-    classifier: keras.Model, precision: str, trial_shape: tuple[int, ...] | None
-) -> list[keras.Layer] | None:
-    """The fewest that must stay as they are; None if no choice works."""
-    if precision == "float32":
-        return []
-    choices = _choices_to_keep(classifier)
-    if trial_shape is None:
-        return choices[0]
-    adapter = adapter_for(classifier, trial_shape)
-    with computing_in(classifier, "float32"):
-        expected = _trial_logits(adapter)
-    for kept in choices:
-        with _switched(classifier, precision, kept):
-            if _works(adapter, expected):
-                return kept
-    return None
+    return [inner for layer in exact for inner in all_layers(layer)]
 
 
 def _choices_to_keep(classifier: keras.Model) -> list[list[keras.Layer]]:
@@ -124,27 +116,22 @@ def _choices_to_keep(classifier: keras.Model) -> list[list[keras.Layer]]:
 
 
 def _is_custom(layer: keras.Layer) -> bool:
-    package = type(layer).__module__.partition(".")[0]
-    return package not in ("keras", "gbn_keras") or isinstance(layer, keras.layers.Lambda)
+    kind = type(layer)
+    is_stock = kind in vars(keras.layers).values() and kind is not keras.layers.Lambda
+    is_ours = keras.saving.get_registered_name(kind).startswith("gbn_keras>")
+    return not (is_stock or is_ours or is_graph(layer))
 
 
-def _works(adapter: Adapter, expected: np.ndarray) -> bool:
-    try:
-        gap = np.abs(_trial_logits(adapter) - expected).max()
-    except Exception:  # The author's code may fail in any way on another dtype.
-        return False
-    return bool(gap <= TOLERANCE * max(np.abs(expected).max(), 1.0))
-
-
-def _trial_logits(adapter: Adapter) -> np.ndarray:
+def _trial_logits(model: keras.Model, image_shape: tuple[int, ...]) -> np.ndarray:
     """Of two images, which also go through an attack's pass and a training pass."""
-    images = ops.convert_to_tensor(adapter.probes[:2])
+    classifier = classifier_in_training(model, image_shape)
+    images = ops.convert_to_tensor(classifier.probes[:2])
     # The scope drops what the passes would change.
     with keras.StatelessScope():
         with routing():
-            _, logits = backend.input_gradient(lambda at: (adapter.logits(at),) * 2, images)
+            _, logits = backend.input_gradient(lambda at: (classifier.logits(at),) * 2, images)
         with routing(0):
-            adapter.logits(images, training=True)
+            classifier.logits(images, training=True)
     return ops.convert_to_numpy(logits)
 
 

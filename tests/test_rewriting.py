@@ -1,9 +1,7 @@
-"""Each fast path equals the plain one."""
+"""A rewritten model computes what the original does, and leaves the original alone."""
 
-import contextlib
-import gc
-import threading
-import weakref
+import functools
+import random
 
 import keras
 import numpy as np
@@ -13,22 +11,21 @@ from keras import layers, ops
 
 import gbn_keras as gbn
 from gbn_keras import backend
-from gbn_keras.evaluation.journal import InTurn
-from gbn_keras.fitting.feeding import ShuffledArrays
-from gbn_keras.layers import fast_paths, fused_paths, tiling, winograd
-from gbn_keras.layers.fast_training import fast_training
 from gbn_keras.layers.inspection import all_layers
-from gbn_keras.layers.rows import Rows
-from tests.helpers import (
-    THREAT,
-    batch,
-    classes,
-    compiled,
-    dense_net,
-    flat_weights,
-    gated_net,
-    switch_model,
+from gbn_keras.rewriting import (
+    Precision,
+    float32_rules,
+    inference_rules,
+    rewrite,
+    tiling,
+    training_rules,
+    winograd,
 )
+from gbn_keras.rewriting.batch_last import BatchLast, suits_batch_last
+from gbn_keras.rewriting.rows import Rows
+from tests.helpers import batch, compiled, flat_weights
+
+on_cpu = pytest.mark.skipif(not backend.uses_cpu_kernels(), reason="A GPU needs no such rule.")
 
 
 def value_and_gradient(function, inputs):
@@ -102,21 +99,18 @@ def test_the_fast_training_pass_equals_the_stock_one():
     )
     images, start = tf.constant(batch(6, (12, 20, 3))[0]), model.get_weights()
 
-    def outcome(context):
+    def outcome(called):
         @tf.function(autograph=False)
         def step():
-            with tf.GradientTape() as tape, context():
-                loss = tf.reduce_sum(tf.sin(model(images, training=True)))
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.sin(called(images, training=True)))
             return [loss, *tape.gradient(loss, model.trainable_weights)]
 
         model.set_weights(start)
         found = [*step(), *(weight.numpy() for weight in model.non_trainable_weights)]
         return found, {each.type for each in step.get_concrete_function().graph.get_operations()}
 
-    (fast, kernels), (stock, _) = (
-        outcome(lambda: fast_training(model)),
-        outcome(contextlib.nullcontext),
-    )
+    (fast, kernels), (stock, _) = outcome(rewrite(model, training_rules())), outcome(model)
     assert {"FusedBatchNormV3", "BatchMatMulV2"} <= kernels or tf.config.list_physical_devices(
         "GPU"
     )
@@ -178,6 +172,15 @@ class Own(keras.Model):
         return ops.mean(ops.relu(self.norm(features)) * features, (1, 2))
 
 
+def tangled():
+    """A nested model and a normalization that are each used twice, and a function between."""
+    block = keras.Sequential([layers.ZeroPadding2D(1), layers.Conv2D(3, 3), layers.ReLU()])
+    norm, images = layers.BatchNormalization(), keras.Input((None, None, 3))
+    features = layers.Conv2D(3, 1)(block(images))
+    features = block(norm(features, training=False) + features)
+    return keras.Model(images, ops.mean(norm(layers.Conv2D(3, 2)(features)), (1, 2)))
+
+
 def across_channels():
     """Layers that must not take the rows' last axis for the channels."""
     return keras.Sequential(
@@ -224,6 +227,8 @@ def ported(padding):
         (lambda: gbn.models.resnet20((16, 17, 3), 4, "bn"), None, False),
         (lambda: gbn.models.backbone("resnet18", (16, 17, 3), 4, weights=None, stages=2), 1, False),
         (Own, None, False),
+        (tangled, None, False),
+        (lambda: gbn.wrap(tangled(), mean=0.5, returns="logits"), None, False),
         (lambda: ported(1), None, False),
         (lambda: ported(((1, 1), (1, 2))), None, True),
         (lambda: ported(((1, 1), (1, 2))), None, False),
@@ -233,19 +238,139 @@ def test_a_rewritten_model_equals_the_original(make, domain, is_fused):
     model, images = make(), tf.constant(batch(3, (16, 17, 3))[0])
     model(images)
     randomised(model)
-    rewritten = fused_paths.fused_inference if is_fused else fast_paths.fast_inference
+    copy = rewrite(model, [BatchLast()] if is_fused else inference_rules())
+    assert {*map(id, copy.variables)} == {*map(id, model.variables)}
 
     def fast(inputs):
-        with gbn.routing(domain), rewritten(model):
-            assert any("call" in vars(layer) for layer in all_layers(model))
-            return model(inputs, training=False)
+        with gbn.routing(domain):
+            return copy(inputs, training=False)
 
     found = tf.function(
         lambda: value_and_gradient(fast, images), jit_compile=is_fused, autograph=False
     )()
-    assert not any("call" in vars(layer) for layer in all_layers(model))
     with gbn.routing(domain):
         assert_same(found, value_and_gradient(model, images))
+
+
+@on_cpu
+def test_padding_and_normalization_leave_no_operation_of_their_own():
+    model = keras.Sequential(
+        [
+            keras.Input((8, 8, 9)),
+            layers.ZeroPadding2D(1),
+            layers.Conv2D(4, 3),
+            layers.BatchNormalization(),
+        ]
+    )
+    for each in (model, keras.Model(model.inputs[0], model.outputs[0])):
+        traced = tf.function(rewrite(each, inference_rules()), autograph=False)
+        graph = traced.get_concrete_function(tf.TensorSpec((None, 8, 8, 9))).graph
+        on_images = [op.type for op in graph.get_operations() if is_on_images(op)]
+        assert on_images == ["Placeholder", "Conv2D", "BiasAdd", "Identity"]
+
+
+def is_on_images(operation):
+    return any(each.shape.rank == 4 and each.shape[0] is None for each in operation.outputs)
+
+
+def regularized():
+    return keras.Sequential(
+        [
+            keras.Input((6, 6, 1)),
+            layers.Conv2D(3, 3, kernel_regularizer="l2", activity_regularizer="l1"),
+            layers.BatchNormalization(trainable=False),
+            layers.Dropout(0.5),
+            layers.Conv2D(2, 3, bias_regularizer="l2"),
+            layers.BatchNormalization(gamma_regularizer="l1"),
+        ]
+    )
+
+
+@pytest.mark.parametrize("rules", [inference_rules, training_rules])
+def test_a_copy_keeps_penalties_dropout_seeds_and_frozen_layers(rules):
+    model, images = randomised(regularized()), batch(4, (6, 6, 1))[0]
+    copy, start = rewrite(model, rules()), [each.numpy() for each in model.variables]
+
+    def outcome(called):
+        for variable, value in zip(model.variables, start, strict=True):
+            variable.assign(value)
+        outputs = [called(images, training=True) for _ in range(2)]
+        return [*outputs, sum(called.losses), *(each.numpy() for each in model.variables)]
+
+    assert_same(outcome(copy), outcome(model))
+
+
+def test_rewriting_leaves_the_model_and_the_random_state_alone():
+    model = regularized()
+    model.compile("adam", "mse")
+
+    def state():
+        attributes = [
+            {name: len(each) if isinstance(each, list) else id(each) for name, each in items}
+            for items in (vars(layer).items() for layer in all_layers(model))
+        ]
+        return random.getstate(), attributes, [type(layer) for layer in all_layers(model)]
+
+    before = state()
+    rewrite(model, [Precision("mixed_bfloat16"), *inference_rules()])(batch(2, (6, 6, 1))[0])
+    assert state() == before
+
+
+class Indirect(keras.Model):
+    """Reaches its layers in every way but a plain attribute, and counts on their positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = keras.Sequential([layers.Conv2D(3, 2), layers.BatchNormalization()])
+        self.table = {"dense": [layers.Dense(4) for _ in range(3)]}
+        self.closure = lambda x: self.table["dense"][0](x)
+        self.partial = functools.partial(self.table["dense"][1], training=False)
+        self.method = self.table["dense"][2].__call__
+
+    def call(self, images):
+        features = self.stem(images) + self.stem.layers[0](images) * self.stem.layers[0].filters
+        return self.method(self.partial(self.closure(features)))
+
+
+def own_call():
+    class Doubled(keras.Model):
+        def __init__(self):
+            images = keras.Input((6, 6, 1))
+            super().__init__(images, layers.Dense(4)(layers.Conv2D(3, 2)(images)))
+
+        def call(self, images):
+            return 2 * super().call(images)
+
+    return Doubled()
+
+
+def gated():
+    return gbn.convert(regularized(), gates="pooled", gated_layers=None)
+
+
+@pytest.mark.parametrize("make", [Indirect, own_call, gated])
+def test_a_mixed_model_of_any_kind_computes_in_float32(make):
+    images = batch(4, (6, 6, 1))[0]
+    (exact := make())(images)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    (mixed := make())(images)
+    mixed.set_weights(randomised(exact).get_weights())
+    assert float32_rules(exact) == [] and rewrite(exact, []) is exact
+    copy = rewrite(mixed, [*float32_rules(mixed), *inference_rules()])
+    assert_same([copy(images)], [exact(images)])
+    assert mixed(images).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("make", [Indirect, gated])
+def test_a_copy_in_another_precision_loads_the_originals_weights(make, tmp_path):
+    (model := make())(batch(1, (6, 6, 1))[0])
+    expected = flat_weights(randomised(model))
+    model.save_weights(path := tmp_path / "saved.weights.h5")
+    model.set_weights([0 * each for each in model.get_weights()])
+    copy = rewrite(model, [Precision("mixed_bfloat16")])
+    copy.load_weights(path)
+    assert [*map(id, copy.variables)] == [*map(id, model.variables)]
+    np.testing.assert_array_equal(flat_weights(model), expected)
 
 
 def test_only_known_narrow_models_are_compiled_whole():
@@ -254,15 +379,12 @@ def test_only_known_narrow_models_are_compiled_whole():
         [keras.Input((20, 20, 1)), layers.Resizing(16, 16, "bicubic"), lenet]
     )
     wide = keras.Sequential([keras.Input((8, 8, 1)), layers.Conv2D(32, 3)])
-    answers = []
-    tf.function(
-        lambda: answers.extend(fused_paths.pays_to_fuse(m, True) for m in (lenet, resizing, wide))
-    )()
+    answers = [suits_batch_last(model, uses_gates=True) for model in (lenet, resizing, wide)]
     assert answers == [not tf.config.list_physical_devices("GPU"), False, False]
 
 
 @pytest.mark.parametrize("is_eager", [False, True])
-def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch, request, is_eager):
+def test_a_training_step_is_the_same_without_the_rules(monkeypatch, request, is_eager):
     tf.config.run_functions_eagerly(is_eager)
     request.addfinalizer(lambda: tf.config.run_functions_eagerly(False))
 
@@ -274,91 +396,5 @@ def test_a_training_step_is_the_same_without_the_fast_paths(monkeypatch, request
         return flat_weights(classifier)
 
     fast = trained()
-    monkeypatch.setattr(fast_paths.backend, "uses_cpu_kernels", lambda: False)
+    monkeypatch.setattr(backend, "uses_cpu_kernels", lambda: False)
     np.testing.assert_allclose(fast, trained(), atol=1e-4)
-
-
-def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
-    classifier, (images, _) = gated_net(), batch(24)
-    task = (
-        classifier,
-        images,
-        classes(classifier, images),
-        gbn.ThreatModel(l2=0.4, linf=0.1),
-        "pgd",
-    )
-    threads = set()
-
-    def report(has_spare_cores):
-        monkeypatch.setattr(fast_paths.backend, "has_spare_cores", lambda: has_spare_cores)
-        return gbn.evaluate(*task, journal=Watchful())
-
-    class Watchful(InTurn):
-        def findings(self, jobs):
-            threads.add(threading.get_ident())
-            return super().findings(jobs)
-
-    together, in_turn = report(True), report(False)
-    assert len(threads) == 3
-    assert 0 < in_turn.union < 1 and together.to_dict() == in_turn.to_dict()
-    for norm in in_turn.radii:
-        np.testing.assert_array_equal(together.adversarial[norm], in_turn.adversarial[norm])
-
-
-def test_norms_side_by_side_keep_the_callers_routing(monkeypatch):
-    monkeypatch.setattr(fast_paths.backend, "has_spare_cores", lambda: True)
-    model, images, labels = switch_model("hard")
-    model.layers[1].gate.set_weights([np.zeros((2, 2)), np.array([1, 0])])
-    model.layers[1].beta.assign([[0, 0], [0, -0.45]])
-    with gbn.routing(1):
-        report = gbn.evaluate(model, images, labels, gbn.ThreatModel(l2=0.1, linf=0.1), "pgd")
-    assert (report.clean, report.by_norm) == (1, {"l2": 0, "linf": 0})
-
-
-def test_arrays_are_fed_whole_and_without_the_autotuner():
-    arrays = batch(7)
-    dataset = fast_paths.backend.feed(ShuffledArrays(arrays, 3, seed=None))
-    assert dataset.options().autotune.enabled is False and len(dataset) == 3
-    np.testing.assert_equal(list(map(np.concatenate, zip(*dataset, strict=True))), list(arrays))
-
-
-def test_a_failure_in_one_norm_stops_the_others_and_is_raised(monkeypatch):
-    monkeypatch.setattr(fast_paths.backend, "has_spare_cores", lambda: True)
-    classifier, (images, _) = dense_net(), batch()
-    started = []
-
-    class FullDisk(InTurn):
-        def findings(self, jobs):
-            started.extend(jobs)
-            if any(name.startswith("l2") for name in jobs):
-                raise OSError("full")
-            return super().findings(jobs)
-
-    with pytest.raises(OSError, match="full"):
-        gbn.evaluate(classifier, images, classes(classifier, images), THREAT, journal=FullDisk())
-    assert not any("square" in name for name in started)
-
-
-def test_only_our_own_meant_retracing_goes_without_a_warning(caplog):
-    def ours(x):
-        return 2 * x
-
-    def theirs(x):
-        return 2 * x
-
-    for function in (backend.fused(ours), tf.function(theirs)):
-        for size in range(1, 8):
-            function(tf.ones(size))
-    assert "theirs" in caplog.text
-    assert "<locals>.ours" not in caplog.text
-
-
-def test_a_fused_function_is_freed_with_its_last_user():
-    def doubled(x):
-        return 2 * x
-
-    backend.fused(doubled)(tf.ones(2))
-    reference = weakref.ref(doubled)
-    del doubled
-    gc.collect()
-    assert reference() is None

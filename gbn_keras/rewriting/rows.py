@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from gbn_keras.backend import Tensor, stored
-from gbn_keras.layers.tiling import outputs_and_margin
+from gbn_keras.rewriting.tiling import outputs_and_margin
 
 # Measured: from this many outputs in a tile on, the product runs at full speed.
 ENOUGH_OUTPUTS = 48
