@@ -127,3 +127,8 @@ def test_a_sweep_goes_on_in_its_own_folders_with_the_removed_models_file(
 def test_removed_names_are_read_in_a_methods_table_too():
     recipe = from_toml('[with_method.avg]\nattack = "homing"\nsuite = "standard-4"', "a recipe")
     assert recipe.with_method == {"avg": {"attack": "shrinking-pgd", "suite": "standard"}}
+
+
+def test_a_saved_adversarial_model_gets_its_attacks_new_name():
+    model = keras.saving.load_model(REMOVED_NAMES / "adversarial.keras")
+    assert model.method.attack == "shrinking-pgd"

@@ -18,7 +18,8 @@ def test_a_run_resumed_in_mid_epoch_ends_as_an_unbroken_one(tmp_path, monkeypatc
     monkeypatch.setattr(checkpoints, "KEPT", 100)
     keys = 'epochs = 3\ncheckpoint_minutes = 0\naveraging = 0.5\nschedule = "cosine"\ncrop = 1\n'
     whole = tmp_path / "whole"
-    assert run.main([write_project(tmp_path, keys), "--out", str(whole)]) == 0
+    # Batches of 11 divide the images evenly, so each step is compiled once.
+    assert run.main([write_project(tmp_path, keys), "--batch-size", "11", "--out", str(whole)]) == 0
     assert "not exported: that needs TensorFlow" in capsys.readouterr().out
     assert history(whole)[-1]["loss"] < history(whole)[0]["loss"]
     assert report(whole)["union"] <= report(whole)["clean"] > 0.6

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from gbn_cli.commands import Failure
@@ -65,7 +66,6 @@ class Loop:
             self.cluster.say,
         )
         logs |= figures
-        self._keep_saved_weights()
         self._write_history()
         return [gap, *warnings] if gap else warnings
 
@@ -86,12 +86,12 @@ class Loop:
         self.cluster.say(f"Clean validation accuracy is now {logs['val_clean_accuracy']:.0%}.")
         return logs
 
-    def _keep_saved_weights(self) -> None:
+    def keep_saved_weights(self, classifier: keras.Model) -> None:
         """The report must be of the saved model, also where an older release saved it."""
         path = self.folder / "model.keras"
         if is_saved := self.cluster.is_chief and path.exists():
-            self.model.classifier.load_weights(path)
-        self._follow_chief(self.model.classifier.weights, is_saved)
+            classifier.load_weights(path)
+        self._follow_chief(classifier.weights, is_saved)
 
     def _follow_chief(self, variables: list[Any], has_changed: bool) -> None:
         """Gives every machine the chief's values, if it has changed them."""
