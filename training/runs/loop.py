@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 from gbn_cli.commands import Failure
+from gbn_cli.loading import load_model
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_keras.fitting import statistics
@@ -66,6 +66,7 @@ class Loop:
             self.cluster.say,
         )
         logs |= figures
+        self._keep_saved_weights()
         self._write_history()
         return [gap, *warnings] if gap else warnings
 
@@ -86,12 +87,13 @@ class Loop:
         self.cluster.say(f"Clean validation accuracy is now {logs['val_clean_accuracy']:.0%}.")
         return logs
 
-    def keep_saved_weights(self, classifier: keras.Model) -> None:
+    def _keep_saved_weights(self) -> None:
         """The report must be of the saved model, also where an older release saved it."""
         path = self.folder / "model.keras"
         if is_saved := self.cluster.is_chief and path.exists():
-            classifier.load_weights(path)
-        self._follow_chief(classifier.weights, is_saved)
+            # `load_weights` goes by paths, which may differ in a copy for another precision.
+            self.model.classifier.set_weights(load_model(path).function.get_weights())
+        self._follow_chief(self.model.classifier.weights, is_saved)
 
     def _follow_chief(self, variables: list[Any], has_changed: bool) -> None:
         """Gives every machine the chief's values, if it has changed them."""

@@ -111,7 +111,6 @@ def run_pipeline(
         if data.left_out:
             write_text(folder / "left_out.csv", left_out_table(data))
     warnings = loop.run()
-    loop.keep_saved_weights(classifier)
 
     classifier = rewrite(classifier, float32_rules(classifier))
     if cluster.is_chief:
