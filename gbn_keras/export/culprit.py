@@ -1,5 +1,6 @@
-"""Finds the layer that ONNX Runtime computes differently, by exporting each one alone."""
+"""Names the layer that keeps a model from being exported to ONNX."""
 
+import re
 from pathlib import Path
 
 import keras
@@ -7,15 +8,45 @@ import numpy as np
 import onnxruntime
 import tensorflow as tf
 
+from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
 from gbn_keras.export import onnx_writer, parity
 from gbn_keras.layers.inspection import all_layers, gated_layers
 
 
-def first_diverging(classifier: keras.Model, scratch: Path) -> keras.Layer | None:
-    """Among the layers from one tensor of a known size to another."""
-    gated = gated_layers(classifier)
-    for layer in all_layers(classifier):
+def explained(error: InputError, model: keras.Model, scratch: Path) -> InputError:
+    """The error of a failed conversion or a failed check, with the layer to replace."""
+    if isinstance(error, onnx_writer.Unconvertible):
+        cause, layer = str(error), _named_in(error.scopes, model)
+    elif layer := _first_diverging(model, scratch):
+        cause = "ONNX Runtime does not compute what Keras does, so the file was not kept."
+    else:
+        return InputError(str(error))
+    return InputError(f"{cause} Replace the layer {_described(layer)}, or export a SavedModel.")
+
+
+def _described(layer: keras.Layer | None) -> str:
+    if layer is None:
+        return "that needs it"
+    activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
+    detail = "" if activation == "linear" else f" with {activation}"
+    return f"{layer.name} ({type(layer).__name__}{detail})"
+
+
+def _named_in(scopes: str, model: keras.Model) -> keras.Layer | None:
+    """A node's name holds those of the layers around it, the innermost last."""
+    layers = {layer.name: layer for layer in all_layers(model)}
+    for scope in reversed(re.findall(r"[\w.-]+(?=/)", scopes)):
+        # TensorFlow numbers a scope that comes twice.
+        if layer := layers.get(scope) or layers.get(re.sub(r"_\d+$", "", scope)):
+            return layer
+    return None
+
+
+def _first_diverging(model: keras.Model, scratch: Path) -> keras.Layer | None:
+    """A wrong result names no node, so each layer with inputs of a known size is exported alone."""
+    gated = gated_layers(model)
+    for layer in all_layers(model):
         ends = [getattr(layer, name, None) for name in ("input", "output")]
         is_simple = all(isinstance(each, keras.KerasTensor) for each in ends)
         if not is_simple or isinstance(layer, keras.Model | keras.layers.InputLayer):
@@ -31,7 +62,7 @@ def _agrees(layer: keras.Layer, scratch: Path) -> bool:
     spec = tf.TensorSpec((None, *inputs.shape[1:]), name="images")
     try:
         function = tf.function(lambda x: layer(x)).get_concrete_function(spec)
-        onnx_writer.write(function, scratch, Metadata(), layer)
+        onnx_writer.write(function, scratch, Metadata())
         [found] = onnxruntime.InferenceSession(scratch).run(None, {"images": inputs})
     except Exception:  # Whatever stops the layer alone has stopped the model too.
         return False

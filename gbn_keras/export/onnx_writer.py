@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,11 @@ from tf2onnx.optimizer import ConstFoldOptimizer, GlobalPoolOptimizer, Transpose
 from gbn_core.errors import InputError, brief
 from gbn_core.metadata import Metadata
 from gbn_keras.export.onnx_layout import simplified
-from gbn_keras.layers.inspection import all_layers
 
 OPSET = 17
 MAX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.
+# Few of tf2onnx's passes run, since each keeps a copy of the weights until the end.
+_PASSES = (ConstFoldOptimizer, GlobalPoolOptimizer)
 
 
 def require_small_enough(classifier: keras.Model) -> None:
@@ -31,26 +31,34 @@ def require_small_enough(classifier: keras.Model) -> None:
         )
 
 
-def write(function: Any, path: Path, metadata: Metadata, classifier: keras.Model) -> None:
+class Unconvertible(InputError):
+    """`scopes` is the name of the node at fault, or else a message that may hold it."""
+
+    def __init__(self, message: str, scopes: str) -> None:
+        super().__init__(message)
+        self.scopes = scopes
+
+
+def write(function: Any, path: Path, metadata: Metadata) -> None:
     model = onnx.ModelProto()
     try:
         try:
-            model = _convert(
-                function, (TransposeOptimizer, ConstFoldOptimizer, GlobalPoolOptimizer)
-            )
+            model = _convert(function, (TransposeOptimizer, *_PASSES))
         except (ValueError, IndexError, KeyError, AssertionError):
             # Moving transposes fails on some graphs, such as hard_sigmoid's, and is only for speed.
-            model = _convert(function, (ConstFoldOptimizer, GlobalPoolOptimizer))
+            # ONNX Runtime moves them too, but leaves those before a gate's pooling.
+            model = _convert(function, _PASSES)
         _standardize_resizing(model.graph)
         onnx.checker.check_model(model)
         model = simplified(model, scratch=path)
         onnx.checker.check_model(model, full_check=True)
     except MemoryError:
         raise
-    except Exception as error:
-        raise InputError(
-            f"The model has no form in standard ONNX operators: {brief(error)}. Replace "
-            f"{_culprit(model, str(error), classifier)}, or export a SavedModel."
+    except Exception as error:  # The converter, the checker and the runtime each have their own.
+        unknown = [node.name for node in model.graph.node if not onnx.defs.has(node.op_type)]
+        raise Unconvertible(
+            f"The model has no form in standard ONNX operators: {brief(error)}.",
+            unknown[0] if unknown else str(error),
         ) from error
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
@@ -67,21 +75,7 @@ def _standardize_resizing(graph: onnx.GraphProto) -> None:
             mode.s, settings["nearest_mode"].s = b"half_pixel", b"round_prefer_ceil"
 
 
-def _culprit(model: onnx.ModelProto, message: str, classifier: keras.Model) -> str:
-    """The layer behind a failed conversion. A node's name holds those of the layers around it."""
-    unknown = [node.name for node in model.graph.node if not onnx.defs.has(node.op_type)]
-    layers = {layer.name: layer for layer in all_layers(classifier)}
-    for scope in reversed(re.findall(r"[\w.-]+(?=/)", (unknown or [message])[0])):
-        # TensorFlow numbers a scope that comes twice.
-        if layer := layers.get(scope) or layers.get(re.sub(r"_\d+$", "", scope)):
-            activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
-            detail = "" if activation == "linear" else f" with {activation}"
-            return f"the layer {layer.name} ({type(layer).__name__}{detail})"
-    return "the layer that needs it"
-
-
 def _convert(function: Any, passes: tuple[type, ...]) -> onnx.ModelProto:
-    """Runs few of tf2onnx's passes: each keeps a copy of the weights until the end."""
     ends = [function.inputs[0].name], [function.outputs[0].name]
     log = logging.getLogger("tf2onnx")
     level = log.level

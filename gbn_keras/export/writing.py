@@ -83,31 +83,22 @@ def export_as(
     if None not in (shape := tuple(trace.function.inputs[0].shape[1:])):
         metadata = dataclasses.replace(metadata, image_shape=shape)
     with staged(path) as draft:
-        if kind == "onnx":
-            onnx_writer.write(tracing.inlined(trace), draft, metadata, classifier)
-        else:
-            saved_model.write(trace.function, draft, metadata)
-        with tracing.on_cpu():
-            try:
-                reopened = Predictor.of(
-                    open_as(kind, draft)[0], Preprocessing(), trace.probes.shape[1:]
-                )
+        try:
+            if kind == "onnx":
+                onnx_writer.write(tracing.inlined(trace), draft, metadata)
+            else:
+                saved_model.write(trace.function, draft, metadata)
+            with tracing.on_cpu():
+                source, shape = open_as(kind, draft)[0], trace.probes.shape[1:]
+                predict = Predictor.of(source, Preprocessing(), shape).predict_logits
                 parity.require_agreement(
-                    reopened.predict_logits,
-                    trace.classifier,
-                    trace.probes,
-                    trace.logits,
-                    trace.outputs,
+                    predict, trace.classifier, trace.probes, trace.logits, trace.outputs
                 )
-            except InputError as error:
-                layer = culprit.first_diverging(classifier, draft) if kind == "onnx" else None
-                if layer is None:
-                    raise
-                raise InputError(
-                    "ONNX Runtime does not compute what Keras does, so the file was not kept. "
-                    f"Replace the layer {layer.name} ({type(layer).__name__}), or export a "
-                    "SavedModel."
-                ) from error
+        except InputError as error:
+            if kind != "onnx":
+                raise
+            with tracing.on_cpu():
+                raise culprit.explained(error, classifier, draft) from error
     summary = trace.classifier.summary()
     # Several logits give the same classes whatever their type. One output does not.
     is_plain = summary["returns"] == "logits" and trace.classifier.output_type.width > 1
