@@ -29,7 +29,6 @@ fold_seed = _chosen.fold_seed
 fused = _chosen.fused
 has_spare_cores = _chosen.has_spare_cores
 input_gradient = _chosen.input_gradient
-is_on_cpu = _chosen.is_on_cpu
 is_tracing = _chosen.is_tracing
 normal = _chosen.normal
 replica_count = _chosen.replica_count

@@ -125,10 +125,6 @@ def reporting_requirements() -> Any:
     return contextlib.nullcontext()
 
 
-def is_on_cpu() -> bool:
-    return False
-
-
 def uses_cpu_kernels() -> bool:
     return False
 

@@ -225,11 +225,6 @@ def reporting_requirements() -> Iterator[None]:
         raise InputError(error.message.split(_REQUIRED)[-2]) from None
 
 
-def is_on_cpu() -> bool:
-    """Whether work runs on a CPU, one kernel at a time."""
-    return not tf.config.get_visible_devices("GPU")
-
-
 def uses_cpu_kernels() -> bool:
     """Whether a graph runs on a CPU, one kernel at a time."""
     return not tf.config.get_visible_devices("GPU")
@@ -241,7 +236,7 @@ def has_spare_cores() -> bool:
     threads = tf.config.threading.get_intra_op_parallelism_threads() or int(
         os.environ.get("TF_NUM_INTRAOP_THREADS") or 0
     )
-    return (threads or cores or 1) > 1 and is_on_cpu()
+    return (threads or cores or 1) > 1 and uses_cpu_kernels()
 
 
 def add_bias(features: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,5 @@
 """A Keras model as a source."""
 
-import contextlib
-import threading
 from typing import Any
 
 import keras
@@ -14,11 +12,8 @@ from gbn_core.source import Shape, named_outputs
 from gbn_keras.backend import Tensor
 from gbn_keras.calling import tensorflow_graph
 from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from, digest_of
-from gbn_keras.layers.fast_paths import fast_inference
-from gbn_keras.layers.inspection import all_layers, computing_in
-
-# Threads take turns with layers that are switched to float32 or to their fast paths.
-_switched = threading.RLock()
+from gbn_keras.layers.inspection import all_layers
+from gbn_keras.rewriting import float32_rules, inference_rules, rewrite
 
 
 def first_shape(model: keras.Layer) -> Shape | None:
@@ -31,13 +26,8 @@ def first_shape(model: keras.Layer) -> Shape | None:
 class KerasSource(TensorSource):
     shows_gates = is_thread_safe = True
 
-    def __init__(
-        self, model: Any, is_float32: bool = False, is_fast: bool = False, in_float32: bool = False
-    ) -> None:
-        if not isinstance(model, keras.Layer):  # SHIM
-            model = model()  # SHIM
-        self.reference = model  # SHIM
-        self.model, self.is_float32, self.is_fast = model, is_float32 or in_float32, is_fast
+    def __init__(self, model: Any) -> None:
+        self.model = model
         self.name = f"The model {self.model.name}"
         if inputs := getattr(self.model, "inputs", None):
             self.declare([(each.shape, each.dtype) for each in inputs])
@@ -51,11 +41,10 @@ class KerasSource(TensorSource):
         self.fixed_batch = None
 
     def in_float32(self) -> "KerasSource":
-        is_mixed = any(each.compute_dtype != each.variable_dtype for each in all_layers(self.model))
-        return KerasSource(self.model, True) if is_mixed else self
+        return KerasSource(rewrite(self.model, float32_rules(self.model)))
 
     def fast(self) -> "KerasSource":
-        return KerasSource(self.model, True, True)
+        return KerasSource(rewrite(self.model, [*float32_rules(self.model), *inference_rules()]))
 
     def settings(self) -> list[object]:
         found: list[object] = list(self.variables)
@@ -78,21 +67,15 @@ class KerasSource(TensorSource):
         is_list = isinstance(returned, list | tuple) and len(returned) > 1
         return named_outputs(returned, getattr(self.model, "output_names", ()) if is_list else ())
 
-    def _outputs(self, inputs: Tensor, training: bool, is_fast: bool = False) -> dict[str, Tensor]:
-        with contextlib.ExitStack() as stack:
-            if self.is_float32:
-                stack.enter_context(_switched)
-                stack.enter_context(computing_in(self.model, "float32"))
-            if is_fast:
-                stack.enter_context(fast_inference(self.model))
-            return self.named(self.model(self.packed(inputs), training=training))
+    def _outputs(self, inputs: Tensor, training: bool) -> dict[str, Tensor]:
+        return self.named(self.model(self.packed(inputs), training=training))
 
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
         outputs = self._outputs(ops.convert_to_tensor(inputs), training=False)
         return {name: ops.convert_to_numpy(each) for name, each in outputs.items()}
 
     def call(self, inputs: Tensor, query: Query) -> Answer:
-        return answer_from(self._outputs(inputs, query.training, self.is_fast)[query.output], query)
+        return answer_from(self._outputs(inputs, query.training)[query.output], query)
 
     def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
         return tensorflow_graph.last_operation(

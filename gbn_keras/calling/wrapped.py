@@ -232,8 +232,9 @@ def classifier_of(model: Any, images: np.ndarray, batch_size: int = BATCH_SIZE) 
 def _attacked(
     source: TensorSource, preprocessing: Preprocessing, shape: tuple[int, ...], batch_size: int
 ) -> Classifier:
-    classifier = Classifier.of(source.in_float32(), preprocessing, shape, batch_size)
-    return dataclasses.replace(classifier, rewritten=source.fast()).checked()
+    # The probes come first, since they build a model that was never called.
+    found = Classifier.of(source, preprocessing, shape, batch_size)
+    return dataclasses.replace(found, source=source.in_float32(), rewritten=source.fast()).checked()
 
 
 def classifier_in_training(model: keras.Model, image_shape: tuple[int, ...]) -> Classifier:

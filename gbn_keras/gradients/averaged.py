@@ -1,6 +1,7 @@
 """The gradient of a random model: expectation over transformation (Athalye et al., 2018)."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -38,13 +39,19 @@ class Averaged(Gradient):
         return self.samples * self.gradient.passes
 
     def __call__(self, classifier: Classifier, loss: Loss, points: np.ndarray, data: Any) -> Ascent:
-        found = []
+        draws = self._draws(classifier, points)
+        return _mean([self.gradient(classifier, loss, points, data) for _ in draws], np)
+
+    def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
+        draws = self._draws(classifier, points)
+        return np.concatenate([self.gradient.sampled_logits(classifier, points) for _ in draws])
+
+    def _draws(self, classifier: Classifier, points: np.ndarray) -> Iterator[None]:
         for _ in range(self.samples):
             if keras.backend.backend() == "jax" and classifier.variables:
                 # A compiled call leaves the layers' seeds as they were, and this one moves them on.
                 classifier.outputs(points[:1])
-            found.append(self.gradient(classifier, loss, points, data))
-        return _mean(found, np)
+            yield
 
     def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
         """This traces the model once for each sample, and a host loop only once."""

@@ -77,6 +77,10 @@ class Gradient(ABC):
     def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
         """As calling it, but inside the caller's trace."""
 
+    def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
+        """`Ascent.sampled_logits` alone, for a step that needs no gradient."""
+        return classifier.predict_logits(points)[None]
+
     def faded(self, share: Any) -> Self:
         """With that share of its softening. An attack ends at 0, close to the exact gradient."""
         return self

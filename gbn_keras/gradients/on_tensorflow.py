@@ -99,9 +99,8 @@ def _spreads_to(small: tf.TensorShape, large: tf.TensorShape) -> bool:
 
 def _shape_of_one(tensor: tf.Tensor) -> tuple[int | None, ...]:
     """The ONNX interpreter keeps the file's own batch of one image as a second axis."""
-    return tuple(
-        tensor.shape[2:] if tensor.shape.rank == 5 and tensor.shape[1] == 1 else tensor.shape[1:]
-    )
+    shape = tuple(tensor.shape[1:]) if tensor.shape.rank else ()
+    return shape[1:] if len(shape) in (2, 4) and shape[0] == 1 else shape
 
 
 def _last_image(path: list[tf.Tensor], image_shape: tuple[int, ...]) -> tf.Tensor | None:
@@ -123,7 +122,7 @@ def _last_image(path: list[tf.Tensor], image_shape: tuple[int, ...]) -> tf.Tenso
         may_fit = not is_resized[tensor.ref()] and tensor.shape.is_compatible_with(
             (None, *image_shape)
         )
-        fits = bool(tensor.shape.rank) and _shape_of_one(tensor) in shapes
+        fits = _shape_of_one(tensor) in shapes
         last = tensor if tensor.dtype.is_floating and (fits or may_fit) and not is_affine else last
     return last
 
@@ -220,7 +219,7 @@ def _soft_choice(operation: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor
     lead = operation.inputs[0] - operation.inputs[1]
     lead = lead if operation.type == "Maximum" else -lead
     # A bound on features is a kink. One on a few numbers guards a logarithm or a division.
-    is_kink = (lead.shape.rank or 0) > 2
+    is_kink = len(_shape_of_one(lead)) > 1
     share = _above(lead, _width(lead)) if is_kink else tf.cast(lead >= 0, lead.dtype)
     shapes = [tf.shape(each) for each in operation.inputs]
     axes = tf.raw_ops.BroadcastGradientArgs(s0=shapes[0], s1=shapes[1])

@@ -1,7 +1,5 @@
 """Looks inside any Keras model: Functional, Sequential, subclassed or nested."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -54,34 +52,6 @@ def is_wrapper(model: keras.Model) -> bool:
 
 def gated_layers(model: keras.Layer) -> list[GatedBatchNormalization]:
     return [layer for layer in all_layers(model) if isinstance(layer, GatedBatchNormalization)]
-
-
-@contextlib.contextmanager
-def computing_in(
-    model: keras.Layer, policy: str, kept: Iterable[keras.Layer] = ()
-) -> Iterator[None]:
-    """Runs or traces `model` under another dtype policy, without copying it.
-
-    Layers whose weights are quantized, or of another dtype than the policy's, stay as they are,
-    and so do the `kept` ones.
-    """
-    weight_dtype = keras.dtype_policies.get(policy).variable_dtype
-    skipped = set(map(id, kept))
-    changed = [
-        (layer, layer.dtype_policy)
-        for layer in all_layers(model)
-        if layer.dtype_policy.name != policy
-        and id(layer) not in skipped
-        and layer.variable_dtype == weight_dtype
-        and layer.dtype_policy.quantization_mode is None
-    ]
-    try:
-        for layer, _ in changed:
-            layer.dtype_policy = policy
-        yield
-    finally:
-        for layer, original in changed:
-            layer.dtype_policy = original
 
 
 def float_weights(model: keras.Layer) -> list[keras.Variable]:

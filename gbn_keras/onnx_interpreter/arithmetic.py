@@ -68,7 +68,8 @@ def _clip(node: Node) -> Flow:
     if np.all(node.constant(1, "min") == 0) and np.all(node.constant(2, "max") == 6):
         # ONNX has no ReLU6, and a softened gradient should be that of the original.
         return x._replace(tensor=ops.relu6(x.tensor))
-    for index, name, bound in ((1, "min", ops.maximum), (2, "max", ops.minimum)):
+    # The upper bound comes first, as in `ops.clip`.
+    for index, name, bound in ((2, "max", ops.minimum), (1, "min", ops.maximum)):
         # Exporters write "no bound" as the largest float, or as infinity.
         if abs(limit := np.float32(node.constant(index, name, np.inf)).item()) < 1e38:
             x = x._replace(tensor=bound(x.tensor, limit))

@@ -12,9 +12,8 @@ from onnx import helper, numpy_helper
 from gbn_core.onnx_file import session_for
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.layers.fast_paths import quick_convolution
-from gbn_keras.layers.tiling import same_padding
 from gbn_keras.onnx_interpreter.values import Flow, Node, require_planar
+from gbn_keras.rewriting import quick_convolution, same_padding
 
 Pads = tuple[tuple[int, int], ...]
 

@@ -1,7 +1,12 @@
 """Copies of a model that share its variables, and compute faster or in another precision."""
 
 from gbn_keras import backend
-from gbn_keras.rewriting.convolutions import FastConvolutions, MergePadding, WinogradInTraining
+from gbn_keras.rewriting.convolutions import (
+    FastConvolutions,
+    MergePadding,
+    WinogradInTraining,
+    quick_convolution,
+)
 from gbn_keras.rewriting.copying import Rule, rewrite
 from gbn_keras.rewriting.normalization import (
     FlatStandardization,
@@ -9,8 +14,18 @@ from gbn_keras.rewriting.normalization import (
     FusedNormalization,
 )
 from gbn_keras.rewriting.precision import Precision, float32_rules
+from gbn_keras.rewriting.tiling import same_padding
 
-__all__ = ["Precision", "Rule", "float32_rules", "inference_rules", "rewrite", "training_rules"]
+__all__ = [
+    "Precision",
+    "Rule",
+    "float32_rules",
+    "inference_rules",
+    "quick_convolution",
+    "rewrite",
+    "same_padding",
+    "training_rules",
+]
 
 
 def inference_rules() -> list[Rule]:

@@ -53,6 +53,7 @@ def test_options_give_a_new_value():
 def test_a_wrapped_model_is_traced_once_for_each_kind():
     traces = []
     wrapped = gbn.wrap(linear(last=Scaling(lambda: traces.append(1))))
+    classifier_of(wrapped, IMAGES)
     traces.clear()
     for count, softness in ((8, 0.1), (3, 0.5)):
         softened = gradients.SoftenedActivations(softness)

@@ -26,6 +26,7 @@ HEADS = {
     for name in KINKS
 }
 LOW, HIGH = -1.0, 2.0
+GUARD = -1e3  # A bound on the logits, which is never reached and is not softened.
 
 
 def weighted(logits, gates, weights):
@@ -85,7 +86,7 @@ def in_keras(path=None):
         "pool": layers.MaxPooling2D(2, 1)(z),
     }
     parts = [layers.Flatten()(features[name]) @ HEADS[name].reshape(-1, 3) for name in KINKS]
-    return keras.Model(images, layers.Add()(parts))
+    return keras.Model(images, ops.maximum(layers.Add()(parts), GUARD))
 
 
 def channels_first_head(name):
@@ -118,7 +119,7 @@ def in_onnx(path):
         "pool": node("MaxPool", z, kernel_shape=[2, 2]),
     }
     parts = [node("MatMul", node("Flatten", features[e]), channels_first_head(e)) for e in KINKS]
-    outputs = [helper.make_empty_tensor_value_info(node("Sum", *parts))]
+    outputs = [helper.make_empty_tensor_value_info(node("Max", node("Sum", *parts), GUARD))]
     inputs = [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, (1, 2, 5, 4))]
     graph = helper.make_graph(nodes, "test", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", 20)]
@@ -144,7 +145,8 @@ def in_torch(path):
                 "tanh": torch.tanh(z),
                 "pool": torch.nn.MaxPool2d(2, 1)(z),
             }
-            return sum(features[e].flatten(1) @ torch.tensor(channels_first_head(e)) for e in KINKS)
+            parts = [features[e].flatten(1) @ torch.tensor(channels_first_head(e)) for e in KINKS]
+            return sum(parts).clamp(GUARD)
 
     return Network()
 

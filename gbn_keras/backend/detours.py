@@ -1,3 +1,0 @@
-"""Old names, until their callers have moved."""
-
-applicable = detour = inlined = prepared_for = None  # SHIM

@@ -1,1 +1,0 @@
-from gbn_keras.rewriting.tiling import same_padding  # noqa: F401
