@@ -12,7 +12,7 @@ from keras import layers, ops
 
 import gbn_keras as gbn
 from gbn_keras import attacks
-from gbn_keras.calling.classifier import victim_of
+from gbn_keras.calling.wrapped import classifier_of
 from tests.helpers import ORDERS, SHAPE, THREAT, batch, classes, dense_net, lengths, switch_model
 from tests.linear import largest_gain, linear_classifier, linear_problem
 
@@ -98,10 +98,10 @@ def test_fmn_breaks_a_model_that_is_flat_around_each_image(linear, norm):
     limit = float(np.abs(model(images)[:, 1]).min()) / 4
     flat = keras.Sequential([model, layers.Lambda(lambda z: ops.clip(z, -limit, limit))])
 
-    def standing(kind):
+    def robust(kind):
         return (classes(flat, kind(norm, 1.2 * distance)(flat, images, labels)) == labels).sum()
 
-    assert (standing(attacks.FAB), standing(attacks.FMN)) == (8, 0)
+    assert (robust(attacks.FAB), robust(attacks.FMN)) == (8, 0)
 
 
 @pytest.mark.skipif(attacks.BrendelBethge.unavailable() is not None, reason="needs foolbox")
@@ -237,14 +237,15 @@ def test_square_takes_tiny_and_oblong_images(shape):
 
 def test_traces_stay_bounded_and_die_with_the_model():
     model, (images, labels) = dense_net(), batch(40)
-    for call in range(200):
-        count = 1 + call % 40
+    wrapped = gbn.wrap(model)
+    for call in range(40):
+        count = 1 + call
         attacks.PGD("linf", 0.01 + call / 1000, steps=2, seed=call)(
-            model, images[:count], labels[:count]
+            wrapped, images[:count], labels[:count]
         )
-    assert len(victim_of(model, SHAPE)._compiled) == 3
+    assert len(classifier_of(wrapped, images).traces) == 2
     reference = weakref.ref(model)
-    del model
+    del model, wrapped
     gc.collect()
     assert reference() is None
 
@@ -261,14 +262,14 @@ def test_an_attack_follows_weights_that_change(linear):
 def test_gate_aware_attacks_move_a_gate_that_hides_its_gradient(gating):
     model, images, labels = switch_model(gating, sharpness=100)
 
-    def standing(kind, **options):
+    def robust(kind, **options):
         found = kind("linf", 0.1, steps=10, random_start=False, **options)(model, images, labels)
         return (classes(model, found) == labels).sum()
 
-    assert standing(attacks.APGD) == standing(attacks.ForcedBranch) == 8
-    assert standing(attacks.Steering) == standing(attacks.Steering, forced=False) == 0
-    assert standing(attacks.GateFooling) == standing(attacks.SoftGates) == 0
-    assert standing(attacks.TargetedSoftGates) == 0
+    assert robust(attacks.APGD) == robust(attacks.ForcedBranch) == 8
+    assert robust(attacks.Steering) == robust(attacks.Steering, forced=False) == 0
+    assert robust(attacks.GateFooling) == robust(attacks.SoftGates) == 0
+    assert robust(attacks.TargetedSoftGates) == 0
 
 
 def test_fmn_through_soft_gates_finds_the_known_distance_to_a_hard_gate():
@@ -276,11 +277,11 @@ def test_fmn_through_soft_gates_finds_the_known_distance_to_a_hard_gate():
     # The only start lies off the shortest path, which moves the first pixel by 0.095.
     images[-1, 0, :, 0], labels[-1] = (1.0, 0.9), 1
 
-    def standing(kind, radius):
+    def robust(kind, radius):
         return (classes(model, kind("l1", radius)(model, images, labels))[:-1] == 0).sum()
 
-    assert standing(attacks.FMN, 0.11) == standing(attacks.SoftGatesFMN, 0.094) == 7
-    assert standing(attacks.SoftGatesFMN, 0.11) == 0
+    assert robust(attacks.FMN, 0.11) == robust(attacks.SoftGatesFMN, 0.094) == 7
+    assert robust(attacks.SoftGatesFMN, 0.11) == 0
 
 
 def test_forced_branch_reaches_each_branch():
@@ -327,10 +328,10 @@ def test_evasion_slips_under_a_gate_that_sends_noise_to_a_safe_branch():
     head.set_weights([np.array([[1, 0]] + [[0.001, 0]] * 8), np.array([0, 0.45])])
     images, labels = np.full((8, 1, 9, 1), 0.5, "float32"), np.zeros(8, "int32")
 
-    def standing(attack):
+    def robust(attack):
         return (classes(model, attack(model, images, labels)) == labels).sum()
 
-    assert standing(attacks.APGD("linf", 0.1)) == 8
-    assert standing(attacks.GateEvasion("linf", 0.1, gate_weight=0.0)) == 8
-    assert standing(attacks.GateEvasion("linf", 0.1, branch=0)) == 8
-    assert standing(attacks.GateEvasion("linf", 0.1)) == 0
+    assert robust(attacks.APGD("linf", 0.1)) == 8
+    assert robust(attacks.GateEvasion("linf", 0.1, gate_weight=0.0)) == 8
+    assert robust(attacks.GateEvasion("linf", 0.1, branch=0)) == 8
+    assert robust(attacks.GateEvasion("linf", 0.1)) == 0

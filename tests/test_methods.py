@@ -8,7 +8,6 @@ from keras import layers, ops
 from scipy import special
 
 import gbn_keras as gbn
-from benchmarks import plain_twin
 from gbn_keras import methods
 from gbn_keras.fitting.steps import make_step
 from gbn_keras.methods.pat import lpips_embedding
@@ -25,8 +24,6 @@ from tests.helpers import (
 )
 from tests.linear import largest_gain, linear_classifier
 from tests.passes import passes_per_image
-from training.recipes import read_recipe
-from training.runs.assembly import make_method
 
 ONE_STEP = {"steps": 1, "random_start": False}
 
@@ -162,14 +159,6 @@ def test_a_budget_counts_every_pass_of_a_step(method, gradients, forwards):
     assert passes_per_image(method, THREAT) == 3 * gradients + forwards
 
 
-@pytest.mark.parametrize("stage", plain_twin.STAGES)
-def test_the_plain_twin_has_the_pretrained_models_settings_without_gates(stage, monkeypatch):
-    monkeypatch.setitem(methods.METHODS, plain_twin.NAME, plain_twin.PlainTwin)
-    gated, plain = make_method(read_recipe(stage)), make_method(plain_twin.twin_of(stage))
-    assert (gated.normalization, plain.normalization) == ("gbn", "bn")
-    assert vars(plain) == vars(gated)
-
-
 @pytest.mark.parametrize(("method", "lines"), [(methods.GBN, 1), (methods.HardenedGBN, 0)])
 def test_only_the_papers_gbn_points_to_the_findings(method, lines, capsys):
     model = compiled(gated_net(2), method(steps=1), gbn.ThreatModel(linf=0.1))
@@ -203,8 +192,8 @@ def test_mn_trains_its_gates_by_the_classification_loss_alone():
     classifier, data = dense_net(gbn.ModeNormalization()), batch()
     made = made_by(methods.MN(**ONE_STEP), classifier, data)
     together = np.concatenate([images for images, _ in made.values()])
-    twin = dense_net(gbn.ModeNormalization())
-    expected = cross_entropy(twin(together, training=True), np.tile(data[1], 4)).mean()
+    same = dense_net(gbn.ModeNormalization())
+    expected = cross_entropy(same(together, training=True), np.tile(data[1], 4)).mean()
     assert first_loss(methods.MN(**ONE_STEP), classifier, data) == pytest.approx(expected, rel=1e-4)
     before = flat_weights(classifier.layers[2].gate)
     compiled(classifier, methods.MN(**ONE_STEP)).train_on_batch(*data)

@@ -1,7 +1,6 @@
 """The branches of a gated model, and what its gates add to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -13,12 +12,9 @@ from gbn_keras.analysis.features import require_normalization
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
 from gbn_keras.attacks import PGD
-from gbn_keras.attacks.base import Network, Problem
-from gbn_keras.attacks.gate_aware import real_logits
-from gbn_keras.backend import Tensor
+from gbn_keras.gradients import ThroughBranch
 from gbn_keras.layers.conversion import with_replacements
 from gbn_keras.layers.inspection import gated_layers
-from gbn_keras.layers.routing import routing
 from gbn_keras.threat import ThreatModel
 
 
@@ -34,28 +30,21 @@ def branch_statistics(classifier: keras.Model) -> list[dict[str, np.ndarray]]:
     ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _BranchPGD(PGD):
-    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
-        with routing(problem.aim):
-            logits = network.logits(point)
-        return self.loss(logits, problem.labels), real_logits(network, point)
-
-
 @guarded
 def forced_branch_accuracy(
     classifier: keras.Model, x: Any, y: Any, threat: ThreatModel, *, steps: int = 30, seed: int = 0
 ) -> dict[str, list[float]]:
     """For each norm and branch: the real model's accuracy under PGD on that branch (Table 2)."""
     probe = Probe(classifier, x, y)
-    require_gates(probe.victim)
-    return {
-        norm: [
-            probe.follow(_BranchPGD(norm, radius, steps=steps, seed=seed), branch).accuracy
-            for branch in range(probe.victim.num_domains)
-        ]
-        for norm, radius in threat.radii.items()
-    }
+    require_gates(probe.classifier)
+
+    def accuracy(norm: str, branch: int) -> float:
+        radius, gradient = threat.radii[norm], ThroughBranch(branch)
+        attack = PGD(norm, radius, steps=steps, seed=seed, early_stop=True, gradient=gradient)
+        return float(probe.survivors([attack], probe.is_correct).mean())
+
+    branches = range(probe.classifier.num_domains)
+    return {norm: [accuracy(norm, branch) for branch in branches] for norm in threat.norms}
 
 
 @guarded
@@ -66,7 +55,7 @@ def gating_accuracy(
 
     Hard gates pass no gradient, so both are attacked by APGD and through softened gates.
     """
-    require_gates(Probe(classifier, x, y).victim)
+    require_gates(Probe(classifier, x, y).classifier)
     before = [(layer, layer.gating) for layer in gated_layers(classifier)]
     accuracies = {}
     try:

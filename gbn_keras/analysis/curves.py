@@ -25,7 +25,7 @@ def accuracy_by_steps(
         attack = PGD(
             norm, radius, steps=steps, step_size=radius / 10, random_start=False, seed=seed
         )
-        curves[norm] = (probe.follow(attack).broken_at > np.arange(steps + 1)[:, None]).mean(1)
+        curves[norm] = (probe.steps_to_break(attack) > np.arange(steps + 1)[:, None]).mean(1)
     return curves
 
 
@@ -45,9 +45,9 @@ def accuracy_by_radius(
     An image that breaks at one radius counts as broken at all larger ones.
     """
     probe, curve = Probe(classifier, x, y), {}
-    standing = probe.is_correct
+    robust = probe.is_correct
     for radius in sorted(radii):
         if radius:
-            standing = probe.survivors(probe.short_attacks(norm, radius, steps, seed), standing)
-        curve[float(radius)] = float(standing.mean())
+            robust = probe.survivors(probe.short_attacks(norm, radius, steps, seed), robust)
+        curve[float(radius)] = float(robust.mean())
     return curve

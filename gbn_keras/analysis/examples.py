@@ -21,13 +21,12 @@ def domain_examples(
     """The images under "clean", and under each norm after a whole run of PGD on the real model."""
     probe = Probe(classifier, x, y)
     attacked = {
-        norm: probe.follow(
+        norm: probe.ascended(
             PGD(norm, radius, steps=steps, step_size=2.5 * radius / steps, seed=seed)
         )
         for norm, radius in threat.radii.items()
     }
-    points = {"clean": probe.images} | {norm: course.last for norm, course in attacked.items()}
-    return {name: probe.as_images(each) for name, each in points.items()}
+    return {"clean": probe.as_images(probe.images)} | attacked
 
 
 @guarded
@@ -50,15 +49,14 @@ def gate_fooling_examples(
             out, every branch is wrong.
     """
     probe = Probe(classifier, x, y)
-    require_gates(probe.victim)
+    require_gates(probe.classifier)
     if branches is None:
         branches = {norm: threat.domain(norm) for norm in threat.norms}
     examples = {}
     for norm, radius in threat.radii.items():
-        wrong = [each for each in range(probe.victim.num_domains) if each != branches.get(norm)]
+        wrong = [each for each in range(probe.classifier.num_domains) if each != branches.get(norm)]
         attack = GateFooling(norm, radius, steps=steps, shrink=False, seed=seed)
-        course = probe.follow(attack, np.resize(wrong, len(probe.labels)))
-        examples[norm] = probe.as_images(course.last)
+        examples[norm] = probe.ascended(attack, np.resize(wrong, len(probe.labels)))
     return examples
 
 

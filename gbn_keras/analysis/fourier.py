@@ -29,8 +29,10 @@ def fourier_sensitivity(
     if not 0 < amplitude < np.inf:
         raise InputError(f"`amplitude` must be a positive number; got {amplitude}.")
     probe = Probe(classifier, x, y)
-    if len(probe.victim.image_shape) != 3:
-        raise InputError(f"Waves need (height, width, channels); got {probe.victim.image_shape}.")
+    if len(probe.classifier.image_shape) != 3:
+        raise InputError(
+            f"Waves need (height, width, channels); got {probe.classifier.image_shape}."
+        )
     images = probe.as_images(probe.images)
     count, height, width, channels = images.shape
     signs = np.random.default_rng(seed).choice([-1, 1], (count, 1, 1, channels))
@@ -47,7 +49,7 @@ def fourier_sensitivity(
         # A constant wave, or one that alternates, would have twice the others' energy.
         wave /= np.sqrt(2 * np.mean(wave**2))
         shaken = (images + heights * wave[..., None].astype("float32")).clip(0, 1)
-        logits = probe.victim.predict_logits(shaken.reshape(count, -1))
+        logits = probe.classifier.predict_logits(shaken.reshape(count, -1))
         is_right = (logits.argmax(1) == probe.labels) & np.isfinite(logits.max(1))
         errors[row, column] = 1 - is_right.mean()
     return down, across, errors

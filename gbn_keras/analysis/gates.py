@@ -5,13 +5,11 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from gbn_keras.analysis.guard import guarded
-from gbn_keras.analysis.probe import checked_victim, require_gates
-from gbn_keras.backend import Tensor
+from gbn_keras.analysis.probe import classifier_and_images, require_gates
+from gbn_keras.attacks.gate_aware import gate_choices
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.layers.routing import routing
 
 
 @guarded
@@ -20,16 +18,13 @@ def gate_confusion(classifier: keras.Model, examples: Mapping[str, Any]) -> dict
 
     The column of the domain's own branch is each gate's accuracy on it.
     """
-    return {name: _shares(*checked_victim(classifier, images)) for name, images in examples.items()}
+    return {
+        name: _shares(*classifier_and_images(classifier, images))
+        for name, images in examples.items()
+    }
 
 
-def _shares(victim: Classifier, images: np.ndarray) -> np.ndarray:
-    require_gates(victim)
-
-    def choices(points: Tensor) -> Tensor:
-        with routing() as seen:
-            victim.logits(points)
-        return ops.stack([ops.argmax(gate, axis=-1) for gate in seen.gate_logits], axis=1)
-
-    chosen = victim.in_batches("gate choices", choices, images)
-    return np.eye(victim.num_domains)[chosen].mean(0)
+def _shares(classifier: Classifier, images: np.ndarray) -> np.ndarray:
+    require_gates(classifier)
+    chosen = gate_choices(classifier, images, only_choosing=False)
+    return np.eye(classifier.num_domains)[chosen].mean(0)

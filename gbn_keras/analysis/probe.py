@@ -1,8 +1,9 @@
 """A classifier with checked images, and the ways in which the analyses attack it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,126 +11,100 @@ from keras import ops
 
 from gbn_core.errors import InputError
 from gbn_keras import backend
-from gbn_keras.attacks import APGD, Attack, SoftGates, losses
+from gbn_keras.attacks import APGD, Attack, SoftGates
+from gbn_keras.attacks.ascent import AscentAttack, ascend
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
-from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.losses import SAFE_LEAD
+from gbn_keras.attacks.gradient import GradientAttack, Slope
+from gbn_keras.attacks.losses import UNTARGETED
+from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.classifier import Classifier, victim_of
-from gbn_keras.calling.wrapped import images_for
+from gbn_keras.calling.classifier import Classifier
+from gbn_keras.calling.wrapped import classifier_of, images_for
+from gbn_keras.gradients import Gradient
 from gbn_keras.inputs import as_floats, checked_labels
 from gbn_keras.threat import ThreatModel
 
-NEVER = np.iinfo("int32").max
+
+def classifier_and_images(model: keras.Model, images: Any) -> tuple[Classifier, np.ndarray]:
+    """The images are checked and flattened."""
+    images = as_floats(images_for(model, images))
+    return classifier_of(model, images), images.reshape(len(images), -1)
 
 
-class Course(NamedTuple):
-    """One run of an attack."""
-
-    broken_at: np.ndarray  # the steps before each image's first mistake, or NEVER
-    last: np.ndarray  # the point that the run ended on
-
-    @property
-    def accuracy(self) -> float:
-        return float((self.broken_at == NEVER).mean())
-
-
-def checked_victim(classifier: keras.Model, images: Any) -> tuple[Classifier, np.ndarray]:
-    """The victim, and the images flattened."""
-    images = as_floats(images_for(classifier, images))
-    return victim_of(classifier, images.shape[1:]), images.reshape(len(images), -1)
-
-
-def require_gates(victim: Classifier) -> None:
-    if victim.num_domains < 2:
+def require_gates(classifier: Classifier) -> None:
+    if classifier.num_domains < 2:
         raise InputError("This analysis is about gates, and the classifier has none.")
 
 
 class Probe:
-    def __init__(self, classifier: keras.Model, images: Any, labels: Any) -> None:
-        self.victim, self.images = checked_victim(classifier, images)
-        self.labels = checked_labels(labels, len(self.images), self.victim.num_classes)
-        self.is_correct = self.victim.decisions(self.images) == self.labels
+    def __init__(self, model: keras.Model, images: Any, labels: Any) -> None:
+        self.classifier, self.images = classifier_and_images(model, images)
+        self.labels = checked_labels(labels, len(self.images), self.classifier.num_classes)
+        self.is_correct = self.classifier.decisions(self.images) == self.labels
 
     def as_images(self, points: np.ndarray) -> np.ndarray:
-        return points.reshape(-1, *self.victim.image_shape)
+        return points.reshape(-1, *self.classifier.image_shape)
 
     def short_attacks(self, norm: str, radius: float, steps: int, seed: int) -> list[Attack]:
         """APGD, and on a gated model APGD through softened gates as well."""
-        kinds = [APGD, SoftGates] if self.victim.num_domains > 1 else [APGD]
+        kinds = [APGD, SoftGates] if self.classifier.num_domains > 1 else [APGD]
         return [kind(norm, radius, steps=steps, seed=seed) for kind in kinds]
 
-    def survivors(self, attacks: Iterable[Attack], standing: np.ndarray) -> np.ndarray:
-        """Which of the `standing` images no attack breaks."""
-        standing = standing.copy()
+    def survivors(self, attacks: Iterable[Attack], robust: np.ndarray) -> np.ndarray:
+        """Which of the `robust` images no attack breaks."""
+        robust = robust.copy()
         for attack in attacks:
-            if standing.any():
-                images, labels = self.images[standing], self.labels[standing]
-                found = attack.run(self.victim, images, labels, lambda share: None).images
-                standing[standing] = ~is_adversarial(
-                    self.victim, attack.norm, attack.radius, images, labels, found
+            if robust.any():
+                images, labels = self.images[robust], self.labels[robust]
+                found = attack.run(self.classifier, images, labels).images
+                robust[robust] = ~is_adversarial(
+                    self.classifier, attack.norm, attack.radius, images, labels, found
                 )
-        return standing
+        return robust
 
     def accuracies(self, threat: ThreatModel, steps: int, seed: int) -> dict[str, float]:
         """When "clean", and under the short attacks in each norm."""
-        standing = {"clean": self.is_correct} | {
+        robust = {"clean": self.is_correct} | {
             norm: self.survivors(self.short_attacks(norm, radius, steps, seed), self.is_correct)
             for norm, radius in threat.radii.items()
         }
-        return {name: float(each.mean()) for name, each in standing.items()}
+        return {name: float(each.mean()) for name, each in robust.items()}
 
-    def follow(self, attack: GradientAttack, aim: int | np.ndarray = 0) -> Course:
-        """One whole run on every image, with `aim` as its branch."""
-        traced = dataclasses.replace(attack, radius=0.0, seed=0)
-        run = self.victim.compiled((traced, "follow"), _follower(traced, self.victim))
-        zeros = np.zeros_like(self.labels)
-        problem = Problem(
+    def steps_to_break(self, attack: GradientAttack) -> np.ndarray:
+        """The steps of one run before each image's first mistake; infinite if it makes none."""
+        attack = dataclasses.replace(attack, early_stop=True)
+        found = attack.run(self.classifier, self.images, self.labels)
+        is_broken = is_adversarial(
+            self.classifier, attack.norm, attack.radius, self.images, self.labels, found.images
+        )
+        assert found.passes is not None
+        steps = np.maximum(np.ceil(found.passes / attack.gradient.passes) - 1, 0)
+        return np.where(self.is_correct, np.where(is_broken, steps, math.inf), 0)
+
+    def ascended(self, attack: AscentAttack, variants: int | np.ndarray = 0) -> np.ndarray:
+        """Where a whole run ends, as in training, whether or not the model is wrong there."""
+        traced, classifier = dataclasses.replace(attack, radius=0.0, seed=0), self.classifier
+
+        def climb(gradient: Gradient, objective: Objective, points: Tensor) -> Slope:
+            found = gradient.in_graph(classifier, objective.loss, points, objective.data)
+            return Slope(found.logits, found.gradient, found.loss[:, None])
+
+        def run(
+            images: Tensor, labels: Tensor, radius: Tensor, variant: Tensor, seeds: Tensor
+        ) -> Tensor:
+            zeros, ones = 0 * labels, ops.ones_like(radius)
+            problem = Problem(images, labels, radius, zeros + UNTARGETED, variant, zeros, ones)
+            return ascend(traced, climb, problem, backend.fold_seed(seeds[0], 0))
+
+        count = len(self.labels)
+        found = classifier.in_batches(
+            (traced, "ascend"),
+            run,
             self.images,
             self.labels,
-            np.full((len(zeros), 1), attack.radius, "float32"),
-            (zeros + aim).astype("int32"),
-            zeros,
-            self.victim.predict_logits(self.images).std(1, keepdims=True) + np.float32(1e-30),
+            np.full((count, 1), attack.radius, "float32"),
+            np.broadcast_to(variants, count).astype("int32"),
+            np.random.default_rng(attack.seed).integers(2**31, size=count, dtype="int32"),
         )
-        parts = [
-            run(
-                Problem(*(values[at : at + self.victim.batch_size] for values in problem)),
-                np.int32((attack.seed + at) % 2**31),
-            )
-            for at in range(0, len(zeros), self.victim.batch_size)
-        ]
-        steps, first_wrong, last = (
-            np.concatenate(list(map(ops.convert_to_numpy, column)))
-            for column in zip(*parts, strict=True)
-        )
-        ball = (attack.norm, attack.radius, self.images)
-        is_real = is_adversarial(self.victim, *ball, self.labels, pulled_inside(*ball, first_wrong))
-        broken_at = np.where(self.is_correct, np.where(is_real, steps, NEVER), 0)
-        return Course(broken_at, pulled_inside(*ball, last))
-
-
-def _follower(attack: GradientAttack, victim: Classifier) -> Any:
-    def run(problem: Problem, seed: Tensor) -> tuple[Tensor, ...]:
-        def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-            index, state, broken_at, first_wrong, _ = loop
-            state, trial = attack.step(
-                victim, problem, state, index, backend.fold_seed(seed, index)
-            )
-            lead = SAFE_LEAD * ops.max(ops.abs(trial.logits), axis=-1)
-            is_wrong = losses.margin(trial.logits, problem.labels) > lead
-            is_first = ops.logical_and(is_wrong, ops.equal(broken_at, NEVER))
-            return (
-                index + 1,
-                state,
-                ops.where(is_first, index, broken_at),
-                ops.where(is_first[:, None], trial.point, first_wrong),
-                trial.point,
-            )
-
-        state = attack.start(victim, problem, backend.fold_seed(seed, -1))
-        start = (0, state, problem.labels * 0 + NEVER, problem.images, problem.images)
-        return backend.while_loop(lambda loop: loop[0] < attack.iterations, step, start)[2:]
-
-    return run
+        return self.as_images(pulled_inside(attack.norm, attack.radius, self.images, found))

@@ -7,14 +7,22 @@ from gbn_keras.attacks.brendel_bethge import BrendelBethge
 from gbn_keras.attacks.carlini_wagner import CarliniWagner
 from gbn_keras.attacks.fab import FAB
 from gbn_keras.attacks.fast_gradient import FGSM, MIFGSM
-from gbn_keras.attacks.fmn import FMN, SoftGatesFMN
-from gbn_keras.attacks.gate_aware import ForcedBranch, GateFooling, SoftGates, Steering
+from gbn_keras.attacks.fmn import FMN
+from gbn_keras.attacks.gate_aware import (
+    ForcedBranch,
+    GateEvasion,
+    GateFooling,
+    SoftGates,
+    SoftGatesFMN,
+    Steering,
+    TargetedSoftGates,
+)
 from gbn_keras.attacks.gaussian_noise import GaussianNoise
 from gbn_keras.attacks.nattack import NAttack
 from gbn_keras.attacks.pgd import PGD
+from gbn_keras.attacks.shrinking_pgd import ShrinkingPGD
 from gbn_keras.attacks.spsa import SPSA
 from gbn_keras.attacks.square import Square
-from gbn_keras.attacks.targeted_gates import GateEvasion, TargetedSoftGates
 
 __all__ = [
     "APGD",
@@ -33,6 +41,7 @@ __all__ = [
     "GateFooling",
     "GaussianNoise",
     "NAttack",
+    "ShrinkingPGD",
     "SoftGates",
     "SoftGatesFMN",
     "Square",

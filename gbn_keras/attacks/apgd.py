@@ -1,19 +1,19 @@
 """Auto-PGD (Croce and Hein, 2020) and its l1 form (Croce and Hein, 2021)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks import losses
-from gbn_keras.attacks.base import Network, Problem, Trial
-from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.iterative import likeliest_rivals
+from gbn_keras.attacks import objectives
+from gbn_keras.attacks.ascent import AscentAttack
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.gradient import LAST_LOOK, Move, Slope
+from gbn_keras.attacks.objectives import Aim, Objective
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import L1, Norm
 from gbn_keras.threat.solvers import row_sum
 
@@ -57,32 +57,35 @@ class ScheduleRow(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class APGD(GradientAttack):
+class APGD(AscentAttack):
     """PGD that sets its own step size, for each example, on cross-entropy.
 
     Args:
+        random_start: Whether a run starts at a random point of the ball, or at the image.
+            A fraction starts within that share of the radius.
         shrink: In l1, whether a run starts at three times the radius and passes through twice.
     """
 
+    random_start: bool | float = True
     shrink: bool = True
 
-    @property
-    def iterations(self) -> int:
-        return len(self._schedule())
-
-    def _schedule(self) -> np.ndarray:
+    def schedule(self) -> list[Move]:
         phases = [(1, self.steps)]
         if self.norm == "l1" and self.shrink and self.steps >= 5:
             wide = math.ceil(0.3 * self.steps)
             phases = [(3, wide), (2, wide), (1, self.steps - 2 * wide)]
-        rows = []
+        rule, moves = _sparse_update if self.norm == "l1" else _momentum_update, []
         for scale, steps in phases:
             reviews = self._reviews(steps)
             for step in range(steps + 1):
                 is_last = step == steps
                 following = max(scale - is_last, 1)
-                rows.append((step == 0, is_last, reviews.get(step, 0), scale, following))
-        return np.array(rows, "float32")
+                row = ScheduleRow(step == 0, is_last, reviews.get(step, 0), scale, following)
+                moves.append(Move(rule, row))
+        return moves
+
+    def moves(self) -> list[Move]:
+        return [*self.schedule()[:-1], LAST_LOOK]
 
     def _reviews(self, steps: int) -> dict[int, int]:
         """At which steps the step size is reviewed, and over how many steps."""
@@ -99,10 +102,8 @@ class APGD(GradientAttack):
             step += window
         return reviews
 
-    def start(
-        self, network: Network, problem: Problem, seed: Tensor
-    ) -> MomentumState | SparseState:
-        point, scale = problem.images, float(ScheduleRow(*self._schedule()[0]).scale)
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> MomentumState | SparseState:
+        point, scale = problem.images, self.schedule()[0].settings.scale
         if self.random_start:
             point = self.geometry.sample(point, scale * self.random_start * problem.radius, seed)
         ones = ops.ones_like(problem.radius)
@@ -117,27 +118,8 @@ class APGD(GradientAttack):
         pixels = point.shape[1]
         return SparseState(point, peak, ones, 0.05 * pixels * ones, pixels * ones)
 
-    def step(
-        self,
-        network: Network,
-        problem: Problem,
-        state: MomentumState | SparseState,
-        index: Tensor,
-        seed: Tensor,
-    ) -> tuple[MomentumState | SparseState, Trial]:
-        gradient, loss, logits = network.climb(self, problem, state.point)
-        row = ops.take(ops.convert_to_tensor(self._schedule()), index, axis=0)
-        update = _sparse_update if self.norm == "l1" else _momentum_update
-        moved = update(self.geometry, problem, state, gradient, loss[:, None], row)
-        return moved, Trial(state.point, logits)
-
-    def maximize(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
-        def step(loop: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            index, state = loop
-            return index + 1, self.step(network, problem, state, index, seed)[0]
-
-        start = (0, self.start(network, problem, seed))
-        return backend.while_loop(lambda loop: loop[0] < self.iterations, step, start)[1].peak.point
+    def result(self, state: MomentumState | SparseState) -> Tensor:
+        return state.peak.point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,12 +132,12 @@ class TargetedAPGD(APGD):
 
     targets: int = 9
 
-    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-        return likeliest_rivals(logits, labels, self.targets)
+    @property
+    def target_ranks(self) -> Sequence[int]:
+        return range(self.targets)
 
-    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
-        logits = network.logits(point)
-        return losses.targeted_dlr(logits, problem.labels, problem.aim), logits
+    def objective(self, problem: Problem) -> Objective:
+        return Objective(objectives.targeted_dlr, Aim(problem.labels, problem.target))
 
 
 def _higher(peak: Peak, point: Tensor, gradient: Tensor, loss: Tensor) -> Peak:
@@ -174,11 +156,11 @@ def _momentum_update(
     norm: type[Norm],
     problem: Problem,
     state: MomentumState,
-    gradient: Tensor,
-    loss: Tensor,
-    row: Tensor,
+    slope: Slope,
+    now: ScheduleRow,
+    seed: Tensor,
 ) -> MomentumState:
-    now = ScheduleRow(*ops.unstack(row, len(ScheduleRow._fields)))
+    gradient, loss = slope.gradient, slope.loss
     is_first, is_review = now.is_first > 0, now.review_after > 0
     peak = _higher(state.peak, state.point, gradient, loss)
     rises = ops.where(is_first, 0.0, state.rises + ops.cast(loss > state.previous_loss, "float32"))
@@ -211,11 +193,11 @@ def _sparse_update(
     norm: type[Norm],
     problem: Problem,
     state: SparseState,
-    gradient: Tensor,
-    loss: Tensor,
-    row: Tensor,
+    slope: Slope,
+    now: ScheduleRow,
+    seed: Tensor,
 ) -> SparseState:
-    now = ScheduleRow(*ops.unstack(row, len(ScheduleRow._fields)))
+    gradient, loss = slope.gradient, slope.loss
     is_first, is_review = now.is_first > 0, now.review_after > 0
     begins_phase = ops.logical_and(is_first, state.peak.loss > LOWEST)
     earlier = state.peak._replace(loss=ops.where(is_first, LOWEST, state.peak.loss))

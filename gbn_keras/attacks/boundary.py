@@ -6,9 +6,11 @@ from typing import NamedTuple
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks.base import Network, Problem, Trial
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.best import Trial
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import L2
 from gbn_keras.threat.solvers import row_sum
 
@@ -42,24 +44,23 @@ class Boundary(IterativeAttack):
 
     norms = ("l2",)
     access = "black-box"
-    passes_per_step = 1
 
     @property
     def iterations(self) -> int:
         return self.steps
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Walk:
+    def start(self, classifier: Classifier, problem: Problem, seed: Tensor) -> Walk:
         ones = ops.ones_like(problem.radius)
         return Walk(
             problem.images, 0 * ones, self.step_size * ones, self.step_size * ones, ones / 2
         )
 
     def step(
-        self, network: Network, problem: Problem, state: Walk, index: Tensor, seed: Tensor
+        self, classifier: Classifier, problem: Problem, state: Walk, index: Tensor, seed: Tensor
     ) -> tuple[Walk, Trial]:
         noise = 2 * backend.uniform(ops.shape(state.point), seed) - 1
         point = _proposal(problem.images, state, noise, index)
-        logits = network.logits(point)
+        logits = classifier.logits(point)
         is_wrong = ops.not_equal(ops.cast(ops.argmax(logits, axis=-1), "int32"), problem.labels)
         return _adapted(state, point, is_wrong[:, None]), Trial(point, logits)
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from gbn_keras.attacks.base import Attack, OnProgress, Outcome
+from gbn_keras.attacks.base import NO_HINTS, Attack, Hints, OnProgress, Outcome, unobserved
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
 from gbn_keras.calling.classifier import Classifier
 
@@ -39,29 +39,36 @@ class BrendelBethge(Attack):
             return 'needs foolbox: pip install "gbn-keras[foolbox]"'
         return None
 
-    def cost(self, victim: Classifier) -> float:
+    def cost(self, classifier: Classifier) -> float:
         return 3 * self.steps * self.restarts
 
     def run(
-        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, on_progress: OnProgress
+        self,
+        classifier: Classifier,
+        images: np.ndarray,
+        labels: np.ndarray,
+        on_progress: OnProgress = unobserved,
+        hints: Hints = NO_HINTS,
     ) -> Outcome:
         random = np.random.default_rng(self.seed)
-        found = images.copy()
-        is_broken = victim.decisions(images) != labels
+        found, radii = images.copy(), self.radii(hints, len(images))
+        is_broken = classifier.decisions(images) != labels
         ever_started = is_broken.copy()
         for restart in range(self.restarts):
-            starts, has_start = _misclassified_starts(victim, images, labels, random)
+            starts, has_start = _misclassified_starts(classifier, images, labels, random)
             ever_started |= has_start
             wanted = np.flatnonzero(has_start & ~is_broken)
             for at in range(0, len(wanted), self.batch_size):
                 rows = wanted[at : at + self.batch_size]
-                nearest = self._nearest_mistakes(victim, images[rows], labels[rows], starts[rows])
+                nearest = self._nearest_mistakes(
+                    classifier, images[rows], labels[rows], starts[rows]
+                )
                 # Points on the boundary are wrong by a hair, so go a little past it.
                 beyond = np.clip(images[rows] + 1.002 * (nearest - images[rows]), 0, 1)
                 for points in (nearest, beyond):
-                    points = pulled_inside(self.norm, self.radius, images[rows], points)
+                    points = pulled_inside(self.norm, radii[rows], images[rows], points)
                     wins = is_adversarial(
-                        victim, self.norm, self.radius, images[rows], labels[rows], points
+                        classifier, self.norm, radii[rows], images[rows], labels[rows], points
                     )
                     found[rows[wins]] = points[wins]
                     is_broken[rows[wins]] = True
@@ -69,7 +76,7 @@ class BrendelBethge(Attack):
         return Outcome(found, int((~ever_started).sum()))
 
     def _nearest_mistakes(
-        self, victim: Classifier, images: np.ndarray, labels: np.ndarray, starts: np.ndarray
+        self, classifier: Classifier, images: np.ndarray, labels: np.ndarray, starts: np.ndarray
     ) -> np.ndarray:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -80,7 +87,9 @@ class BrendelBethge(Attack):
                 steps=self.steps, lr=self.step_size, momentum=0.8, binary_search_steps=10
             )
             nearest = attack.run(
-                foolbox.TensorFlowModel(victim.compiled("logits", victim.logits), bounds=(0, 1)),
+                foolbox.TensorFlowModel(
+                    classifier.compiled("logits", classifier.logits), bounds=(0, 1)
+                ),
                 ops.convert_to_tensor(images),
                 ops.convert_to_tensor(labels, "int64"),
                 starting_points=ops.convert_to_tensor(starts),
@@ -89,7 +98,7 @@ class BrendelBethge(Attack):
 
 
 def _misclassified_starts(
-    victim: Classifier, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
+    classifier: Classifier, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     starts, has_start = images.copy(), np.zeros(len(images), bool)
     for attempt in range(TRIES_TO_START):
@@ -97,7 +106,7 @@ def _misclassified_starts(
             candidates = random.permutation(images)
         else:
             candidates = random.random(images.shape, "float32")
-        fits = ~has_start & (victim.predict_logits(candidates).argmax(1) != labels)
+        fits = ~has_start & (classifier.predict_logits(candidates).argmax(1) != labels)
         starts[fits], has_start[fits] = candidates[fits], True
         if has_start.all():
             break

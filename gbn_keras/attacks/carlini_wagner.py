@@ -1,18 +1,19 @@
 """The Carlini and Wagner (2017) attacks."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from gbn_keras.attacks import losses
-from gbn_keras.attacks.adam import Adam, adam_direction, fresh_adam
-from gbn_keras.attacks.base import Network, Problem, Trial
-from gbn_keras.attacks.iterative import IterativeAttack
+from gbn_keras.adam import Adam, adam_direction, fresh_adam
+from gbn_keras.attacks import losses, objectives
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.gradient import GradientAttack, Move, Slope
+from gbn_keras.attacks.objectives import Aim, Objective
 from gbn_keras.backend import Tensor, fused
-from gbn_keras.gradients.ascent import ascent
+from gbn_keras.threat import L2, Norm
 from gbn_keras.threat.solvers import row_sum
 
 PATIENCE = 200  # steps without a lower loss, after which a search ends
@@ -29,6 +30,7 @@ class Descent(NamedTuple):
 
 
 class Search(NamedTuple):
+    point: Tensor
     descent: Descent
     origin: Tensor
     weight: Tensor  # of the margin, against the distance
@@ -37,8 +39,13 @@ class Search(NamedTuple):
     finished: Tensor  # descents
 
 
+class Limits(NamedTuple):
+    step_size: Tensor
+    steps: Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
-class CarliniWagner(IterativeAttack):
+class CarliniWagner(GradientAttack):
     """Adam in tanh space on `distance + weight * shortfall of the margin`, searching the weight.
 
     In l2 the distance is the squared length. In linf it is the total excess over the radius.
@@ -55,42 +62,47 @@ class CarliniWagner(IterativeAttack):
 
     norms = ("l2", "linf")
 
-    @property
-    def iterations(self) -> int:
-        return self.steps * self.searches
+    def objective(self, problem: Problem) -> Objective:
+        return Objective(objectives.margin, Aim(problem.labels, problem.target))
 
-    @property
-    def passes_per_step(self) -> float:
-        return 3 if self.norm == "l2" else 4
-
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Search:
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Search:
         drawn = self.geometry.sample(problem.images, problem.radius / 2, seed)
         point = ops.where(problem.restart[:, None] > 0, drawn, problem.images)
         origin = ops.arctanh((2 * point - 1) * 0.999)
         zeros = ops.zeros_like(problem.radius)
-        return Search(_descent_from(origin), origin, zeros + 0.01, zeros, zeros + np.inf, zeros)
+        descent = _descent_from(origin)
+        return Search(_image(origin), descent, origin, zeros + 0.01, zeros, zeros + np.inf, zeros)
 
-    def step(
-        self, network: Network, problem: Problem, state: Search, index: Tensor, seed: Tensor
-    ) -> tuple[Search, Trial]:
-        def loss_at(place: Tensor) -> tuple[Tensor, Trial]:
-            point = (ops.tanh(place) + 1) / 2
-            logits, change = network.logits(point), ops.abs(point - problem.images)
-            excess = ops.square(change) if self.norm == "l2" else ops.relu(change - problem.radius)
-            shortfall = ops.relu(-losses.margin(logits, problem.labels))[:, None]
-            return row_sum(excess) + state.weight * shortfall, Trial(point, logits)
-
-        gradient, loss, trial = ascent(loss_at, state.descent.place)
-        is_wrong = losses.margin(trial.logits, problem.labels)[:, None] > 0
+    def moves(self) -> list[Move]:
+        step = [Move(_descend, Limits(self.step_size, self.steps))]
         if self.norm == "linf":
-            # The penalty leaves pixels a hair outside the ball.
-            point = self.geometry.project(trial.point, problem.images, problem.radius)
-            trial = Trial(point, network.logits(point))
-        limits = ops.convert_to_tensor((self.step_size, self.steps), "float32")
-        return _descend(state, gradient, loss, is_wrong, limits), trial
+            step.append(Move(_unproject, needs_gradient=False))
+        return step * (self.steps * self.searches)
 
     def has_given_up(self, state: Search) -> Tensor:
         return state.finished[:, 0] >= self.searches
+
+
+def _image(place: Tensor) -> Tensor:
+    return (ops.tanh(place) + 1) / 2
+
+
+def _unproject(norm: type[Norm], problem: Problem, state: Search, *_: Any) -> Search:
+    return state._replace(point=_image(state.descent.place))
+
+
+def _cost(norm: type[Norm], problem: Problem, state: Search, slope: Slope) -> tuple[Tensor, Tensor]:
+    """`distance + weight * shortfall`, and its gradient in tanh space."""
+    change = state.point - problem.images
+    if norm is L2:
+        excess, pull = ops.square(change), 2 * change
+    else:
+        excess = ops.relu(ops.abs(change) - problem.radius)
+        pull = ops.sign(change) * ops.sign(excess)
+    shortfall = ops.relu(-losses.margin(slope.logits, problem.labels))[:, None]
+    gradient = pull - state.weight * ops.sign(shortfall) * slope.gradient
+    stretch = (1 - ops.square(ops.tanh(state.descent.place))) / 2
+    return row_sum(excess) + state.weight * shortfall, gradient * stretch
 
 
 def _descent_from(origin: Tensor) -> Descent:
@@ -100,14 +112,15 @@ def _descent_from(origin: Tensor) -> Descent:
 
 @fused
 def _descend(
-    state: Search, gradient: Tensor, loss: Tensor, is_wrong: Tensor, limits: Tensor
+    norm: type[Norm], problem: Problem, state: Search, slope: Slope, limits: Limits, seed: Tensor
 ) -> Search:
-    step_size, steps = limits[0], limits[1]
+    loss, gradient = _cost(norm, problem, state, slope)
+    is_wrong = losses.margin(slope.logits, problem.labels)[:, None] > 0
     before = state.descent
     direction, adam = adam_direction(before.adam, gradient)
     improves = loss < 0.9999 * before.lowest_loss
     descent = Descent(
-        before.place - step_size * direction,
+        before.place - limits.step_size * direction,
         adam,
         ops.where(improves, loss, before.lowest_loss),
         ops.where(improves, 0.0, before.stalled + 1),
@@ -117,6 +130,7 @@ def _descend(
     heavy_enough = ops.where(descent.has_fooled, state.weight, state.heavy_enough)
     weight = ops.where(ops.isinf(heavy_enough), 10 * state.weight, (too_light + heavy_enough) / 2)
     following = Search(
+        state.point,
         _descent_from(state.origin),
         state.origin,
         weight,
@@ -124,7 +138,12 @@ def _descend(
         heavy_enough,
         state.finished + 1,
     )
-    ends = ops.logical_or(descent.stalled >= PATIENCE, adam.count >= steps)
-    return keras.tree.map_structure(
+    ends = ops.logical_or(descent.stalled >= PATIENCE, adam.count >= limits.steps)
+    state = keras.tree.map_structure(
         lambda new, old: ops.where(ends, new, old), following, state._replace(descent=descent)
     )
+    point = _image(state.descent.place)
+    if norm is not L2:
+        # The penalty leaves pixels a hair outside the ball, so the projection is tried first.
+        point = norm.project(point, problem.images, problem.radius)
+    return state._replace(point=point)

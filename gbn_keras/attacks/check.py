@@ -14,28 +14,28 @@ def distances(norm: str, found: np.ndarray, images: np.ndarray) -> np.ndarray:
 
 
 def is_adversarial(
-    victim: Classifier,
+    classifier: Classifier,
     norm: str,
-    radius: float,
+    radius: float | np.ndarray,
     images: np.ndarray,
     labels: np.ndarray,
     found: np.ndarray,
 ) -> np.ndarray:
-    return verdicts(victim, norm, radius, images, labels, found)[0]
+    return verdicts(classifier, norm, radius, images, labels, found)[0]
 
 
 def verdicts(
-    victim: Classifier,
+    classifier: Classifier,
     norm: str,
-    radius: float,
+    radius: float | np.ndarray,
     images: np.ndarray,
     labels: np.ndarray,
     found: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which of `found` are finite, in the box, in the ball and misclassified; and their classes."""
     in_box = ((found >= 0) & (found <= 1)).all(axis=1)
-    is_valid = in_box & (distances(norm, found, images) <= victim.allowed(radius))
-    classes = victim.decisions(np.where(is_valid[:, None], found, images))
+    is_valid = in_box & (distances(norm, found, images) <= classifier.allowed(radius))
+    classes = classifier.decisions(np.where(is_valid[:, None], found, images))
     return is_valid & (classes != labels), classes
 
 

@@ -5,9 +5,11 @@ import math
 import numpy as np
 from keras import ops
 
+from gbn_core.source import in_batches
 from gbn_keras import backend
+from gbn_keras.attacks.padding import KERNEL_SIZES, filled, kernel_size
 from gbn_keras.backend import Tensor
-from gbn_keras.threat import Norm
+from gbn_keras.threat import NORMS, Norm
 from gbn_keras.threat.solvers import bracket, row_max
 
 LEVELS = 255
@@ -15,6 +17,18 @@ LEVELS = 255
 
 def snapped(points: np.ndarray) -> np.ndarray:
     return np.rint(points * LEVELS).astype("float32") / np.float32(LEVELS)
+
+
+def rounded(norm: str, images: np.ndarray, points: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """`on_levels` for any number of NumPy rows."""
+    given = images, points, np.reshape(radii, (-1, 1)).astype("float32")
+
+    def round_batch(*rows: np.ndarray) -> np.ndarray:
+        count = len(rows[0])
+        padded = filled(rows, kernel_size(count, rows[0].shape[1]))
+        return ops.convert_to_numpy(on_levels(NORMS[norm], *padded))[:count]
+
+    return in_batches(round_batch, KERNEL_SIZES[-1], *given)
 
 
 @backend.fused

@@ -9,9 +9,11 @@ import keras
 from keras import ops
 
 from gbn_keras.attacks import losses
-from gbn_keras.attacks.base import Network, Problem, Trial
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.best import Trial
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat.solvers import unit_peak, without_nan
 
 
@@ -36,27 +38,32 @@ class _CleverHansAttack(IterativeAttack):
         return {
             "x": problem.images,
             "y": ops.zeros_like(problem.labels),
-            "eps": problem.radius[0, 0],
+            "eps": problem.radius,
             "norm": self.geometry.order,
             "clip_min": 0.0,
             "clip_max": 1.0,
             "sanity_checks": False,
         }
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> tuple[()]:
+    def start(self, classifier: Classifier, problem: Problem, seed: Tensor) -> tuple[()]:
         return ()
 
     def step(
-        self, network: Network, problem: Problem, state: tuple[()], index: Tensor, seed: Tensor
+        self,
+        classifier: Classifier,
+        problem: Problem,
+        state: tuple[()],
+        index: Tensor,
+        seed: Tensor,
     ) -> tuple[tuple[()], Trial]:
         def right_or_wrong(point: Tensor) -> Tensor:
             # CleverHans stalls on confident models. These two even logits have the direction of
             # the real cross-entropy's gradient, and never saturate.
-            odds = losses.log_odds(network.logits(_with_usable_gradient(point)), problem.labels)
+            odds = losses.log_odds(classifier.logits(_with_usable_gradient(point)), problem.labels)
             return ops.stack([ops.zeros_like(odds), odds - ops.stop_gradient(odds)], axis=-1)
 
         point = self._call_library(right_or_wrong, problem)
-        return state, Trial(point, network.logits(point))
+        return state, Trial(point, classifier.logits(point))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,22 +5,20 @@ comes from a real image of another class arrives at the ball from a side that tr
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks import losses
-from gbn_keras.attacks.base import Network, Problem, Trial
-from gbn_keras.attacks.gate_aware import real_logits, softening
-from gbn_keras.attacks.iterative import IterativeAttack, likeliest_rivals
+from gbn_keras.attacks import losses, objectives
+from gbn_keras.attacks.base import Hints, Problem
+from gbn_keras.attacks.gradient import GradientAttack, Move, Slope
+from gbn_keras.attacks.objectives import Aim, Objective
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.classifier import Classifier
-from gbn_keras.layers.routing import routing
 from gbn_keras.threat import L2, Norm
-from gbn_keras.threat.solvers import row_sum
 
 BISECTIONS = 8
 FIRST_RATE, LAST_RATE = 0.05, 0.001  # by which the ball shrinks or grows in a step
@@ -29,116 +27,105 @@ LAST_STEP = 0.01  # as a share of the first
 
 class Approach(NamedTuple):
     point: Tensor
-    reach: Tensor  # the radius of the ball that holds the point
+    ball: Tensor  # the radius of the ball that holds the point
     has_start: Tensor
+    # The ends of the opening bisection. The far one is misclassified.
+    near: Tensor
+    far: Tensor
+
+
+class Decay(NamedTuple):
+    """One step's settings."""
+
+    size: Tensor  # as a share of the l2 distance to the image
+    rate: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class FMN(IterativeAttack):
+class FMN(GradientAttack):
     """From a misclassified image, shrinks a ball around the original and keeps the mistake in it.
 
-    Each run starts from the batch's nearest image of one wrong class, and a restart from a random
+    Each run starts from the nearest given image of one wrong class, and a restart from a random
     one. So give it images of all classes together: with one class it has only noise to start from.
 
     Args:
-        steps: In one run.
         targets: How many wrong classes to start from, at most.
         step_size: The first step, as a share of the l2 distance to the image. By default 0.3 in
             l2, and otherwise 1, since the projection there undoes most of a step.
     """
 
-    steps: int = 100
     targets: int = 9
     step_size: float | None = None
 
     @property
-    def iterations(self) -> int:
-        return self.steps
+    def target_ranks(self) -> Sequence[int]:
+        return range(self.targets)
 
-    def aims(self, victim: Classifier, logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-        return likeliest_rivals(logits, labels, self.targets)
+    def objective(self, problem: Problem) -> Objective:
+        return Objective(objectives.margin, Aim(problem.labels, problem.target))
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Approach:
-        def is_wrong(point: Tensor) -> Tensor:
-            return losses.margin(network.logits(point), problem.labels)[:, None] > 0
+    def origins(self, problem: Problem, hints: Hints, random: np.random.Generator) -> np.ndarray:
+        """Of the target class if there is one, or else of any other."""
+        pool, images, labels = hints.starting_images, problem.images, problem.labels
+        if pool is None:
+            return images
+        of_target = np.where(
+            problem.restart[:, None] > 0,
+            pool.drawn(images, labels, problem.target, random),
+            pool.nearest(images, labels, problem.target),
+        )
+        of_any = pool.drawn(images, labels, np.full_like(labels, losses.UNTARGETED), random)
+        return np.where((of_target != images).any(1, keepdims=True), of_target, of_any)
 
-        def halve(loop: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            near, far, count = loop
-            middle = (near + far) / 2
-            wrong = is_wrong(middle)
-            return ops.where(wrong, near, middle), ops.where(wrong, middle, far), count + 1
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Approach:
+        noise = backend.uniform(ops.shape(origins), seed)
+        return Approach(origins, problem.radius, problem.labels < 0, problem.images, noise)
 
-        other = _image_of_another_class(problem, seed)
-        # Noise is a poor start, so the report must count it as none.
-        has_start = is_wrong(other)
-        far = ops.where(has_start, other, backend.uniform(ops.shape(other), seed))
-        far = backend.while_loop(lambda s: s[2] < BISECTIONS, halve, (problem.images, far, 0))[1]
-        return Approach(far, self.geometry.measure(far - problem.images), has_start[:, 0])
-
-    def step(
-        self, network: Network, problem: Problem, state: Approach, index: Tensor, seed: Tensor
-    ) -> tuple[Approach, Trial]:
-        gradient, _, logits = network.climb(self, problem, state.point)
-        lead = losses.margin(logits, problem.labels)
-        size = self.step_size or (0.3 if self.norm == "l2" else 1.0)
-        progress = ops.cast(index, "float32") / self.steps
-        closer = _closer(self.geometry, size, problem, state, gradient, lead[:, None] > 0, progress)
-        return closer, Trial(state.point, logits)
+    def moves(self) -> list[Move]:
+        moves = [Move(_begin_bisection, needs_gradient=False)]
+        for count in range(1, BISECTIONS + 1):
+            moves.append(Move(_bisect, count == BISECTIONS, needs_gradient=False))
+        first = self.step_size or (0.3 if self.norm == "l2" else 1.0)
+        for index in range(self.steps):
+            decay = (1 + math.cos(math.pi * index / self.steps)) / 2
+            now = Decay(first * (LAST_STEP + decay), LAST_RATE + FIRST_RATE * decay)
+            moves.append(Move(_closer, now))
+        return moves
 
     def lacks_start(self, state: Approach) -> Tensor:
         return ops.logical_not(state.has_start)
 
-    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
-        """The margin to raise, and the real model's logits."""
-        logits = network.logits(point)
-        return losses.margin(logits, problem.labels), logits
+
+def _is_wrong(problem: Problem, slope: Slope) -> Tensor:
+    return losses.margin(slope.logits, problem.labels)[:, None] > 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class SoftGatesFMN(FMN):
-    """FMN with its gradient taken through softened gates.
-
-    Args:
-        temperature: As in `SoftGates`.
-    """
-
-    temperature: float = 4.0
-
-    access = "gate-aware"
-    passes_per_step = 4
-
-    def objective(self, network: Network, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor]:
-        with routing(temperature=softening(self.temperature)):
-            logits = network.logits(point)
-        return losses.margin(logits, problem.labels), real_logits(network, point)
+def _begin_bisection(
+    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, *_: Any
+) -> Approach:
+    # Noise is a poor start, so the report must count it as none.
+    has_start = _is_wrong(problem, slope)
+    far = ops.where(has_start, state.point, state.far)
+    return state._replace(point=(state.near + far) / 2, has_start=has_start[:, 0], far=far)
 
 
-def _image_of_another_class(problem: Problem, seed: Tensor) -> Tensor:
-    """Of the aimed class if the batch has one, or else of any other."""
-    images, labels = problem.images, problem.labels
-    squares = row_sum(ops.square(images))
-    distances = squares + ops.transpose(squares) - 2 * ops.matmul(images, ops.transpose(images))
-    chance = backend.uniform(ops.shape(distances), seed)
-    nearest = ops.where(problem.restart[:, None] > 0, chance, distances / images.shape[1])
-    fallback = ops.where(ops.equal(labels[None], labels[:, None]), 4.0, 2 + chance)
-    order = ops.where(ops.equal(labels[None], problem.aim[:, None]), nearest, fallback)
-    return ops.take(images, ops.argmin(order, axis=1), axis=0)
+def _bisect(
+    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, is_last: Tensor, seed: Tensor
+) -> Approach:
+    is_wrong = _is_wrong(problem, slope)
+    near = ops.where(is_wrong, state.near, state.point)
+    far = ops.where(is_wrong, state.point, state.far)
+    point = ops.where(is_last > 0, far, (near + far) / 2)
+    return Approach(point, norm.measure(far - problem.images), state.has_start, near, far)
 
 
 @backend.fused
 def _closer(
-    norm: type[Norm],
-    size: float,
-    problem: Problem,
-    state: Approach,
-    gradient: Tensor,
-    is_wrong: Tensor,
-    progress: Tensor,
+    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, now: Decay, seed: Tensor
 ) -> Approach:
-    decay = (1 + ops.cos(math.pi * progress)) / 2
-    rate = LAST_RATE + FIRST_RATE * decay
+    factor = ops.where(_is_wrong(problem, slope), 1 - now.rate, 1 + now.rate)
     # Any mistake within the radius will do, so a smaller ball would only make the task harder.
-    reach = ops.maximum(state.reach * ops.where(is_wrong, 1 - rate, 1 + rate), problem.radius)
-    length = size * (LAST_STEP + decay) * L2.measure(state.point - problem.images)
-    moved = state.point + length * L2.direction(gradient, state.point, reach)
-    return Approach(norm.project(moved, problem.images, reach), reach, state.has_start)
+    ball = ops.maximum(state.ball * factor, problem.radius)
+    length = now.size * L2.measure(state.point - problem.images)
+    moved = state.point + length * L2.direction(slope.gradient, state.point, ball)
+    return state._replace(point=norm.project(moved, problem.images, ball), ball=ball)

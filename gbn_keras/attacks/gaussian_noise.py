@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks.base import Network, Problem, Trial
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.best import Trial
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,18 +24,22 @@ class GaussianNoise(IterativeAttack):
 
     norms = ("l2",)
     access = "black-box"
-    passes_per_step = 1
 
     @property
     def iterations(self) -> int:
         return self.samples
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> tuple[()]:
+    def start(self, classifier: Classifier, problem: Problem, seed: Tensor) -> tuple[()]:
         return ()
 
     def step(
-        self, network: Network, problem: Problem, state: tuple[()], index: Tensor, seed: Tensor
+        self,
+        classifier: Classifier,
+        problem: Problem,
+        state: tuple[()],
+        index: Tensor,
+        seed: Tensor,
     ) -> tuple[tuple[()], Trial]:
         noise = backend.normal(ops.shape(problem.images), seed)
         point = self.geometry.best_point(noise, problem.images, problem.radius)
-        return state, Trial(point, network.logits(point))
+        return state, Trial(point, classifier.logits(point))

@@ -1,5 +1,7 @@
 """Per-example losses for an attack to raise. Each takes logits and labels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from keras import ops
 
@@ -7,6 +9,8 @@ from gbn_keras.backend import Tensor
 
 # A lead this small, relative to the logits, could be lost to rounding at another batch size.
 SAFE_LEAD = 1e-4
+# In place of a target class, or of its rank: any mistake will do.
+UNTARGETED = -1
 
 
 def _is_class(logits: Tensor, classes: Tensor) -> Tensor:
@@ -21,9 +25,11 @@ def _rivals(logits: Tensor, labels: Tensor) -> Tensor:
     return ops.where(_is_class(logits, labels), -1e30, logits)
 
 
-def top_rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:
-    """Each example's `count` likeliest wrong classes, the likeliest first."""
-    return ops.top_k(_rivals(logits, labels), count)[1]
+def rivals_ranked(logits: Tensor, labels: Tensor, ranks: Sequence[int]) -> Tensor:
+    """`(batch, ranks)`: the wrong class of each rank, 0 being the likeliest."""
+    likeliest = ops.top_k(_rivals(logits, labels), max(*ranks, 0) + 1)[1]
+    rivals = ops.take(ops.cast(likeliest, "int32"), np.maximum(ranks, 0), axis=1)
+    return ops.where(np.equal(ranks, UNTARGETED), UNTARGETED, rivals)
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -35,10 +41,6 @@ def leads(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """`margin` in NumPy. The logits may have more axes in front."""
     is_own = labels[:, None] == np.arange(logits.shape[-1])
     return np.where(is_own, -np.inf, logits).max(-1) - np.where(is_own, logits, 0).sum(-1)
-
-
-def is_safely_wrong(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return leads(logits, labels) > SAFE_LEAD * np.abs(logits).max(-1)
 
 
 def log_odds(logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,28 +1,39 @@
 """Every new batch size costs a compilation, so batches are filled up to a few sizes."""
 
-from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
+KERNEL_SIZES = (16, 48, 128)
+LARGE_IMAGE = 2**15  # values
+
 
 def padded_size(count: int) -> int:
-    """The next of 4, 8, 16, 24, 32, 48, 64, 96, 128, ..."""
+    """For the model: the next of 4, 8, 16, 24, 32, 48, 64, 96, 128, ..."""
     power = max(4, 1 << (count - 1).bit_length())
     return 3 * power // 4 if power >= 32 and count <= 3 * power // 4 else power
 
 
-def filled(array: np.ndarray, size: int) -> np.ndarray:
-    return array if len(array) == size else np.resize(array, (size, *array.shape[1:]))
+def kernel_size(count: int, pixels: int) -> int:
+    """For an update rule, whose rows cost far less than its compilations, but on large images."""
+    if count > KERNEL_SIZES[-1] or pixels > LARGE_IMAGE:
+        return padded_size(count)
+    return next(size for size in KERNEL_SIZES if count <= size)
 
 
-def in_few_sizes(function: Callable[..., Any], norm: type, *arrays: np.ndarray) -> np.ndarray:
-    """A fused `function(norm, *arrays)`, whose rows cost far less than its compilations do."""
-    count = len(arrays[0])
-    size = 16 if count <= 32 or arrays[0][0].size > 2**15 else 64
-    pieces = [
-        function(norm, *(filled(array[at : at + size], size) for array in arrays))
-        for at in range(0, count, size)
-    ]
-    return np.concatenate(list(map(ops.convert_to_numpy, pieces)))[:count]
+def rows_of(arrays: Any, rows: np.ndarray | slice) -> Any:
+    """These rows of each array or tensor in a structure, in NumPy."""
+    return keras.tree.map_structure(lambda values: as_numpy(values)[rows], arrays)
+
+
+def filled(arrays: Any, size: int) -> Any:
+    """Each NumPy array in a structure, with its rows repeated up to `size`."""
+    return keras.tree.map_structure(
+        lambda array: array if len(array) == size else array[np.arange(size) % len(array)], arrays
+    )
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else ops.convert_to_numpy(values)

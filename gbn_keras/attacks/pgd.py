@@ -1,19 +1,27 @@
 """Projected gradient descent (Madry et al., 2018)."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks import losses
-from gbn_keras.attacks.base import Network, Problem, Trial
-from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.ascent import AscentAttack, to_linear_optimum
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.gradient import LAST_LOOK, Move, Position, Slope
 from gbn_keras.backend import Tensor
-from gbn_keras.threat import Norm
+from gbn_keras.threat import L1, Norm
+
+
+class StepSize(NamedTuple):
+    """One of the two is 0."""
+
+    fixed: Tensor
+    in_radii: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGD(GradientAttack):
+class PGD(AscentAttack):
     """Steps of a fixed size in the steepest direction, each projected onto the ball and the box.
 
     An l1 step is spread over the k steepest pixels that can move, k drawn from 5 to 20.
@@ -21,19 +29,22 @@ class PGD(GradientAttack):
     Args:
         step_size: In the attack's norm. By default `2.5 * radius / steps`, and the run ends by
             also trying the point that would be best if the model were linear.
+        random_start: Whether a run starts at a random point of the ball, or at the image.
+            A fraction starts within that share of the radius.
         early_stop: Off by default, so that every example gets the whole radius.
     """
 
     steps: int = 50
     step_size: float | None = None
+    random_start: bool | float = True
     early_stop: bool = False
 
-    @property
-    def iterations(self) -> int:
-        # The start is judged too, and so is the linear optimum.
-        return self.steps + 1 + (self.step_size is None)
+    stops_in_training = True
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Position:
+        return Position(self.first_point(problem, backend.fold_seed(seed, -1)))
+
+    def first_point(self, problem: Problem, seed: Tensor) -> Tensor:
         if not self.random_start:
             return problem.images
         radius = float(self.random_start) * problem.radius
@@ -41,73 +52,57 @@ class PGD(GradientAttack):
             radius *= backend.uniform(ops.shape(radius), backend.fold_seed(seed, 0))
         return self.geometry.sample(problem.images, radius, seed)
 
-    def step(
-        self, network: Network, problem: Problem, state: Tensor, index: Tensor, seed: Tensor
-    ) -> tuple[Tensor, Trial]:
-        gradient, _, logits = network.climb(self, problem, state)
+    @property
+    def size(self) -> StepSize:
+        return StepSize(self.step_size or 0.0, 0.0 if self.step_size else 2.5 / self.steps)
+
+    def schedule(self) -> list[Move]:
+        return [Move(projected_step, self.size)] * self.steps
+
+    def moves(self) -> list[Move]:
         if self.step_size is None:
-            point = ops.cond(
-                index < self.steps,
-                lambda: self.moved(problem, state, gradient, seed),
-                lambda: self.geometry.best_point(gradient, problem.images, problem.radius),
-            )
-        else:
-            point = self.moved(problem, state, gradient, seed)
-        return point, Trial(state, logits)
-
-    def moved(self, problem: Problem, point: Tensor, gradient: Tensor, seed: Tensor) -> Tensor:
-        """One projected step."""
-        ones = ops.ones_like(problem.radius)
-        size = (
-            2.5 * problem.radius / self.steps if self.step_size is None else self.step_size * ones
-        )
-        spread = ones
-        if self.norm == "l1":
-            spread = ops.floor(5 + 16 * backend.uniform((), seed)) * ones
-            if self.step_size is None:
-                # A long step needs more pixels, or the box would swallow it.
-                spread *= ops.maximum(size / 2.5, 1.0)
-        return _projected_step(self.geometry, problem, point, gradient, size, spread)
-
-    def maximize(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
-        def step(loop: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            index, point = loop
-            gradient, _, logits = network.climb(self, problem, point)
-            moved = self.moved(problem, point, gradient, backend.fold_seed(seed, index))
-            if self.early_stop:
-                moved = ops.where(losses.margin(logits, problem.labels)[:, None] > 0, point, moved)
-            return index + 1, moved
-
-        point = self.start(network, problem, backend.fold_seed(seed, -1))
-        return backend.while_loop(lambda loop: loop[0] < self.steps, step, (0, point))[1]
+            return [*self.schedule(), Move(to_linear_optimum), LAST_LOOK]
+        return [*self.schedule(), LAST_LOOK]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PGDFromSphere(PGD):
     """Starts at the full radius, as several published training programs do."""
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
+    def first_point(self, problem: Problem, seed: Tensor) -> Tensor:
         return self.geometry.sample(problem.images, problem.radius, seed)
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuietPGD(PGD):
+class LowNoisePGD(PGD):
     """Half of the examples start at the image, and the rest in noise of a random size."""
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Tensor:
+    def first_point(self, problem: Problem, seed: Tensor) -> Tensor:
         draw = backend.uniform(ops.shape(problem.radius), backend.fold_seed(seed, 0))
         radius = ops.relu(2 * draw - 1) * problem.radius
-        return super().start(network, problem._replace(radius=radius), seed)
+        return super().first_point(problem._replace(radius=radius), seed)
+
+
+def projected_step(
+    norm: type[Norm], problem: Problem, state: Position, slope: Slope, size: StepSize, seed: Tensor
+) -> Position:
+    in_radii = size.in_radii * problem.radius
+    spread = ops.ones_like(problem.radius)
+    if norm is L1:
+        # A long default step needs more pixels, or the box would swallow it.
+        spread = ops.floor(5 + 16 * backend.uniform((), seed)) * ops.maximum(in_radii / 2.5, 1.0)
+    length = size.fixed + in_radii
+    return Position(_stepped(norm, problem, state.point, slope.gradient, length, spread))
 
 
 @backend.fused
-def _projected_step(
+def _stepped(
     norm: type[Norm],
     problem: Problem,
     point: Tensor,
     gradient: Tensor,
-    size: Tensor,
+    length: Tensor,
     spread: Tensor,
 ) -> Tensor:
-    moved = point + size * norm.direction(gradient, point, spread)
+    moved = point + length * norm.direction(gradient, point, spread)
     return norm.project(moved, problem.images, problem.radius)

@@ -9,9 +9,10 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks import losses
-from gbn_keras.attacks.base import Network, Problem
+from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 
 MOST_COPIES = 32
 
@@ -58,6 +59,6 @@ def sum_over_samples(
     return backend.while_loop(lambda loop: loop[0] < samples // copies, add, (0, *zeros))[1:]
 
 
-def margin_at(network: Network, problem: Problem, point: Tensor) -> Tensor:
-    margin = losses.margin(network.logits(point), problem.labels)[:, None]
+def margin_at(classifier: Classifier, problem: Problem, point: Tensor) -> Tensor:
+    margin = losses.margin(classifier.logits(point), problem.labels)[:, None]
     return ops.where(ops.isfinite(margin), margin, 0.0)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks.adam import Adam, adam_direction, fresh_adam
-from gbn_keras.attacks.base import Network, Problem, Trial
+from gbn_keras.adam import Adam, adam_direction, fresh_adam
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.best import Trial
 from gbn_keras.attacks.sampling import SamplingAttack, margin_at, sum_over_samples
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +40,14 @@ class SPSA(SamplingAttack):
     def passes_per_step(self) -> float:
         return self.samples + 1
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> tuple[Tensor, Adam]:
+    def start(self, classifier: Classifier, problem: Problem, seed: Tensor) -> tuple[Tensor, Adam]:
         return self.geometry.sample(problem.images, problem.radius, seed), fresh_adam(
             problem.images
         )
 
     def step(
         self,
-        network: Network,
+        classifier: Classifier,
         problem: Problem,
         state: tuple[Tensor, Adam],
         index: Tensor,
@@ -54,7 +56,7 @@ class SPSA(SamplingAttack):
         def slope(problem: Problem, point: Tensor, seed: Tensor) -> tuple[Tensor]:
             signs = ops.sign(backend.uniform(ops.shape(point), seed) - 0.5)
             ahead, behind = (
-                margin_at(network, problem, ops.clip(point + distance * signs, 0.0, 1.0))
+                margin_at(classifier, problem, ops.clip(point + distance * signs, 0.0, 1.0))
                 for distance in (self.probe, -self.probe)
             )
             return ((ahead - behind) * signs,)
@@ -67,4 +69,4 @@ class SPSA(SamplingAttack):
         direction, adam = adam_direction(adam, estimate)
         moved = point + self.step_size * direction
         point = self.geometry.project(moved, problem.images, problem.radius)
-        return (point, adam), Trial(point, network.logits(point))
+        return (point, adam), Trial(point, classifier.logits(point))

@@ -1,16 +1,18 @@
 """The Square attack (Andriushchenko et al., 2020; in l1, Croce and Hein, 2021)."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks import losses
-from gbn_keras.attacks.base import Network, Problem, Trial
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.best import Trial
 from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.backend import Tensor
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.threat import L1, L2, Linf, Norm
 from gbn_keras.threat.solvers import TINY, row_max
 
@@ -23,12 +25,12 @@ class Kept(NamedTuple):
     margin: Tensor
 
 
-class Move(NamedTuple):
+class Draw(NamedTuple):
     """A proposal's random part. The first three are `(1, positions, 1)`."""
 
     window: Tensor
     pattern: Tensor  # in the window
-    donor: Tensor  # a second window, whose share of the radius moves to the first
+    source: Tensor  # a second window, whose share of the radius moves to the first
     signs: Tensor  # (batch, 1, channels)
 
 
@@ -48,12 +50,11 @@ class Square(IterativeAttack):
     def iterations(self) -> int:
         return self.queries + 1
 
-    @property
-    def passes_per_step(self) -> float:
-        return 1
+    def as_traced(self) -> Self:
+        return replace(super().as_traced(), queries=1)
 
-    def start(self, network: Network, problem: Problem, seed: Tensor) -> Kept:
-        height, width, channels = _grid(network)
+    def start(self, classifier: Classifier, problem: Problem, seed: Tensor) -> Kept:
+        height, width, channels = _grid(classifier)
         count = ops.shape(problem.images)[0]
         if self.norm == "linf":
             stripes = ops.tile(_signs((count, 1, width, channels), seed), (1, height, 1, 1))
@@ -71,16 +72,16 @@ class Square(IterativeAttack):
         return Kept(point, ops.full_like(problem.radius, -np.inf))
 
     def step(
-        self, network: Network, problem: Problem, state: Kept, index: Tensor, seed: Tensor
+        self, classifier: Classifier, problem: Problem, state: Kept, index: Tensor, seed: Tensor
     ) -> tuple[Kept, Trial]:
-        height, width, channels = _grid(network)
+        height, width, channels = _grid(classifier)
         draws = backend.uniform((5,), seed)
         signs = _signs((ops.shape(state.point)[0], 1, channels), backend.fold_seed(seed, 0))
-        window, pattern, donor = _windows(*self._tables(height, width), index, draws)
-        move = Move(window, pattern, donor, signs)
+        window, pattern, source = _windows(*self._tables(height, width), index, draws)
+        draw = Draw(window, pattern, source, signs)
         propose = _flat_square if self.norm == "linf" else _moved_mass
-        point = propose(self.geometry, problem, state, move)
-        logits = network.logits(point)
+        point = propose(self.geometry, problem, state, draw)
+        logits = classifier.logits(point)
         margin = losses.margin(logits, problem.labels)[:, None]
         wins = margin > state.margin
         kept = Kept(ops.where(wins, point, state.point), ops.where(wins, margin, state.margin))
@@ -101,8 +102,8 @@ class Square(IterativeAttack):
         return ops.convert_to_tensor(sides), ops.convert_to_tensor(patterns)
 
 
-def _grid(network: Network) -> tuple[int, int, int]:
-    shape = (*network.image_shape, 1, 1)
+def _grid(classifier: Classifier) -> tuple[int, int, int]:
+    shape = (*classifier.image_shape, 1, 1)
     return shape[0], shape[1], int(np.prod(shape[2:]))
 
 
@@ -142,8 +143,8 @@ def _windows(
     down, across = offsets(height, draws[0]), offsets(width, draws[1])
     pattern = ops.take(ops.take(patterns, stage, axis=0), ops.cast(draws[4] < 0.5, "int32"), axis=0)
     pattern = ops.take(ops.take(pattern, down, axis=0), across, axis=1)
-    donor = mask(offsets(height, draws[2]), offsets(width, draws[3]))
-    return mask(down, across), ops.reshape(pattern, (1, -1, 1)), donor
+    source = mask(offsets(height, draws[2]), offsets(width, draws[3]))
+    return mask(down, across), ops.reshape(pattern, (1, -1, 1)), source
 
 
 def _unless_untried(state: Kept, proposal: Tensor) -> Tensor:
@@ -151,8 +152,8 @@ def _unless_untried(state: Kept, proposal: Tensor) -> Tensor:
 
 
 @backend.fused
-def _flat_square(norm: type[Norm], problem: Problem, state: Kept, move: Move) -> Tensor:
-    push = 2 * problem.radius * ops.reshape(move.window * move.signs, ops.shape(state.point))
+def _flat_square(norm: type[Norm], problem: Problem, state: Kept, draw: Draw) -> Tensor:
+    push = 2 * problem.radius * ops.reshape(draw.window * draw.signs, ops.shape(state.point))
     forward, backward = (
         Linf.project(state.point + step, problem.images, problem.radius) for step in (push, -push)
     )
@@ -162,10 +163,10 @@ def _flat_square(norm: type[Norm], problem: Problem, state: Kept, move: Move) ->
 
 
 @backend.fused
-def _moved_mass(norm: type[Norm], problem: Problem, state: Kept, move: Move) -> Tensor:
-    channels, is_l1 = move.signs.shape[-1], norm is L1
+def _moved_mass(norm: type[Norm], problem: Problem, state: Kept, draw: Draw) -> Tensor:
+    channels, is_l1 = draw.signs.shape[-1], norm is L1
     flat_change = state.point - problem.images
-    change = ops.reshape(flat_change, (-1, move.window.shape[1], channels))
+    change = ops.reshape(flat_change, (-1, draw.window.shape[1], channels))
 
     def mass(values: Tensor) -> Tensor:
         return ops.sum(ops.abs(values) if is_l1 else ops.square(values), axis=1, keepdims=True)
@@ -176,10 +177,10 @@ def _moved_mass(norm: type[Norm], problem: Problem, state: Kept, move: Move) -> 
     def unit(values: Tensor) -> Tensor:
         return values / (length(mass(values)) + 1e-12)
 
-    both = ops.maximum(move.window, move.donor)
+    both = ops.maximum(draw.window, draw.source)
     unspent = ops.relu(problem.radius**norm.order - ops.sum(mass(change), axis=2))[:, None]
     budget = length(unspent / channels + mass(change * both))
-    fresh = unit(move.pattern * move.signs + unit(change * move.window)) * budget
+    fresh = unit(draw.pattern * draw.signs + unit(change * draw.window)) * budget
     # In l1 the overshoot lets the projection drop the weakest pixels elsewhere.
     change = change * (1 - both) + (channels * fresh if is_l1 else fresh)
     change = ops.reshape(change, ops.shape(flat_change))

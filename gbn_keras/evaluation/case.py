@@ -8,7 +8,7 @@ import numpy as np
 
 from gbn_keras.attacks.check import distances, verdicts
 from gbn_keras.attacks.eight_bit import snapped
-from gbn_keras.attacks.homing import Donors
+from gbn_keras.attacks.starts import StartingImages as Donors
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.journal import Finding

@@ -9,15 +9,15 @@ from keras import ops
 
 from gbn_core.errors import InputError, brief
 from gbn_core.source import in_pieces
-from gbn_keras.attacks.guides import UNTARGETED, bearing
-from gbn_keras.attacks.homing import Homing
+from gbn_keras.attacks import ShrinkingPGD
+from gbn_keras.attacks.slopes import slope_at
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.working_copy import are_alike
 from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.identity import short_name
 from gbn_keras.evaluation.report import AttackResult, CleanResult
-from gbn_keras.evaluation.suites import ONE_STEP
+from gbn_keras.evaluation.suites import ONE_STEP, kind_of
 from gbn_keras.layers.routing import routing
 
 STABILITY_EXAMPLES, MOST_GRADIENTS = 32, 1024
@@ -214,14 +214,7 @@ def _failure(case: Case, victim: Classifier, guide: str, rows: np.ndarray, name:
 
     def attempt() -> str | None:
         try:
-            bearing(
-                victim,
-                guide,
-                case.images[rows],
-                case.labels[rows],
-                rows.astype("int32") * 0 + UNTARGETED,
-                0.1,
-            )
+            slope_at(victim, kind_of(guide, 0.1), case.images[rows], case.labels[rows])
         except MemoryError:
             raise
         except Exception as error:
@@ -233,8 +226,7 @@ def _failure(case: Case, victim: Classifier, guide: str, rows: np.ndarray, name:
 
 def _flat_gradients(case: Case, victim: Classifier, rows: np.ndarray) -> dict[str, int]:
     def peak(batch: np.ndarray) -> np.ndarray:
-        aims = np.full(len(batch), UNTARGETED, "int32")
-        found = bearing(victim, "model", case.images[batch], case.labels[batch], aims, 0.0)
+        found = slope_at(victim, kind_of("model"), case.images[batch], case.labels[batch])
         return np.abs(ops.convert_to_numpy(found.gradient)).max(1)
 
     peaks = in_pieces(peak, victim.batch_size, rows)
@@ -246,7 +238,7 @@ def _flat_gradients(case: Case, victim: Classifier, rows: np.ndarray) -> dict[st
 
 
 def _unbounded_survivors(case: Case, victim: Classifier, rows: np.ndarray) -> int:
-    attack = Homing("linf", 1.0, steps=50, start="noise", stride=0.15, restarts=2)
+    attack = ShrinkingPGD("linf", 1.0, steps=50, start="noise", step_size=0.15, restarts=2)
     victim = victim.limited_to(victim.batch_size)
     victim.is_eight_bit = False
     found = attack.run(victim, case.images[rows], case.labels[rows], lambda share: None).images

@@ -8,25 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gbn_keras.attacks import Attack, losses
-from gbn_keras.attacks.base import OnProgress, Outcome, OutOfTime
-from gbn_keras.attacks.eight_bit import on_levels
-from gbn_keras.attacks.padding import in_few_sizes
-from gbn_keras.attacks.smallest import SmallestRadius, drawn_in
+from gbn_keras.attacks.base import Hints, OnProgress, Outcome, OutOfTime
+from gbn_keras.attacks.eight_bit import rounded
+from gbn_keras.attacks.smallest import SmallestRadius, shrunk
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.journal import Finding
 
 STEPS_OUTWARD = (1.005, 1.02, 1.1, 1.3, 2.0, 4.0)
-_NOT_SETTINGS = ("norm", "radius", "seed", "batch_size", "donors", "known", "copies")
 
 
 def settings_of(attack: Attack) -> dict[str, object]:
-    options = {
-        name: list(value) if isinstance(value, tuple) else value
-        for name, value in vars(attack).items()
-        if name not in _NOT_SETTINGS and not callable(value)
-    }
-    return {"attack": type(attack).__name__, **options}
+    return attack.settings()
 
 
 class Job(NamedTuple):
@@ -55,14 +48,12 @@ class Job(NamedTuple):
     ) -> Finding:
         images, labels, attack = case.images[rows], case.labels[rows], self.attack
         given = {"seed": seed, "batch_size": min(attack.batch_size, case.judge.batch_size)}
-        extras: dict[str, object] = {"donors": case.donors} if hasattr(attack, "donors") else {}
         is_unbounded = isinstance(attack, SmallestRadius)
-        if is_unbounded:
-            extras["known"] = case.examples(attack.norm, sys.float_info.max, rows)
-        attack = dataclasses.replace(attack, **given, **extras)  # type: ignore[arg-type]
+        known = case.examples(attack.norm, sys.float_info.max, rows) if is_unbounded else None
+        attack, hints = dataclasses.replace(attack, **given), Hints(None, known, case.donors)
         try:
             on_progress(0.0)
-            outcome = attack.run(self.source, images, labels, on_progress)
+            outcome = attack.run(self.source, images, labels, on_progress, hints)
         except OutOfTime:
             return Finding(rows[:0], images[:0], 0, rows[:0], is_finished=False)
         radius = np.inf if is_unbounded else attack.radius
@@ -80,8 +71,8 @@ class Job(NamedTuple):
         is_off_levels = (np.abs(found * 255 - np.rint(found * 255)) > 1e-3).any(1)
         if case.judge.is_eight_bit and is_off_levels.any() and radius < np.inf:
             radii = np.full((len(rows), 1), radius, "float32")
-            rounded = in_few_sizes(on_levels, self.attack.geometry, case.images[rows], found, radii)
-            found = np.where(is_off_levels[:, None], rounded, found)
+            levels = rounded(norm, case.images[rows], found, radii)
+            found = np.where(is_off_levels[:, None], levels, found)
         finding = case.verified(norm, radius, rows, found)
         # A smallest example is on the boundary, which a vote or an export may put further out.
         for factor in STEPS_OUTWARD if radius == np.inf else ():
@@ -93,7 +84,7 @@ class Job(NamedTuple):
         if not self.draws_in or not len(finding.rows):
             return finding
         rows = finding.rows
-        nearer = drawn_in(self.source, norm, case.images[rows], case.labels[rows], finding.images)
+        nearer = shrunk(self.source, norm, case.images[rows], case.labels[rows], finding.images)
         smaller = case.verified(norm, radius, rows, nearer)
         places = np.isin(rows, smaller.rows)
         assert finding.predicted is not None

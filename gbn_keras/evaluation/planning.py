@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.attacks import Attack, Square
-from gbn_keras.attacks.homing import Homing
-from gbn_keras.attacks.iterative import IterativeAttack
 from gbn_keras.attacks.smallest import SmallestRadius
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.diagnosis import Symptoms
 from gbn_keras.evaluation.identity import short_name
 from gbn_keras.evaluation.jobs import Job
-from gbn_keras.evaluation.suites import SUITES, Stage, Suite, detour_stages
+from gbn_keras.evaluation.suites import SUITES, Stage, Suite, detour_stages, kind_of
 from gbn_keras.threat import ThreatModel
 
 # For a random model: the passes that each step averages, and those that score an image.
@@ -38,8 +36,7 @@ class Plan:
         """A user's function or another library's attack may not be."""
         return (
             all(
-                job.source.is_thread_safe
-                and isinstance(job.attack, IterativeAttack | Homing | SmallestRadius)
+                job.source.is_thread_safe and job.attack.is_thread_safe
                 for _, jobs in self.stages
                 for job in jobs
             )
@@ -102,23 +99,20 @@ def plan_for(
                 f"({judge.attacked.obstacle}). Use quick or standard, or give its Keras twin."
             )
         if curves:
-            search = SmallestRadius(
-                norm,
-                radius,
-                guides=_guides(inside, symptoms),
-                samples=SAMPLES if symptoms.is_random else 1,
-            )
+            kinds = tuple(map(kind_of, _guides(inside, symptoms)))
+            search = SmallestRadius(norm, radius, gradients=kinds)
+            search = search.averaged(SAMPLES) if symptoms.is_random else search
             add(Stage("smallest-radius", (search,), is_within_radius=False), inside)
     _remark(plan, judge, inside, symptoms)
     return plan
 
 
 def _uses_surrogate(stage: Stage) -> bool:
-    return stage.access == "transfer" or "surrogate" in getattr(stage.attacks[0], "guides", ())
+    return any(each.name == "surrogate" for each in stage.attacks[0].gradients)
 
 
 def _is_smoothed(stage: Stage) -> bool:
-    return getattr(stage.attacks[0], "guide", "") == "smoothed"
+    return any(each.name == "softened-activations" for each in stage.attacks[0].gradients)
 
 
 def _guides(inside: Classifier, symptoms: Symptoms) -> tuple[str, ...]:
@@ -147,13 +141,10 @@ def _answering(
         ]
     if not symptoms.is_random:
         return stages
-    # The other attacks would stop at their first lucky draw.
     return [
-        dataclasses.replace(each, attacks=(dataclasses.replace(each.attacks[0], samples=SAMPLES),))
-        if isinstance(each.attacks[0], Homing)
-        else each
+        dataclasses.replace(each, attacks=tuple(one.averaged(SAMPLES) for one in each.attacks))
         for each in stages
-        if isinstance(each.attacks[0], Homing) or each.name == "square"
+        if each.attacks[0].gradient or each.name == "square"
     ]
 
 

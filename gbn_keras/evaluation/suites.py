@@ -8,8 +8,9 @@ from typing import Any
 
 from gbn_keras import attacks
 from gbn_keras.attacks import Attack
-from gbn_keras.attacks.homing import Homing
+from gbn_keras.attacks.gradient import as_gradient
 from gbn_keras.calling.classifier import Classifier
+from gbn_keras.gradients import Gradient, SoftenedActivations, SoftenedGates
 
 ONE_STEP = "one-step"
 
@@ -106,18 +107,28 @@ _WIDE = {"l1": 6.0, "l2": 2.5, "linf": 1.5}
 _LIKELY, _UNLIKELY = (0, 1, 2), (3, 4, 5, 6, 7, 8)
 
 
+def kind_of(guide: str, softness: float = 0.25) -> Gradient:
+    kinds = {
+        "model": "exact",
+        "smoothed": SoftenedActivations(softness),
+        "soft-gates": SoftenedGates(1 + 6 * softness),
+        "past-front": "skip-preprocessing",
+    }
+    return as_gradient(kinds.get(guide, guide))
+
+
 def _homing(norm: str, radius: float) -> Callable[..., Stage]:
     def stage(name: str, patience: float | None = None, **options: Any) -> Stage:
-        return Stage(
-            name, (Homing(norm, radius, **{"ranks": _LIKELY, **options}),), patience=patience
-        )
+        gradient = kind_of(options.pop("guide", "model"), options.pop("softness", 0.25))
+        given = {"ranks": _LIKELY, "gradient": gradient, **options}
+        return Stage(name, (attacks.ShrinkingPGD(norm, radius, **given),), patience=patience)
 
     return stage
 
 
 def _quiet(norm: str) -> dict[str, Any]:
     """Through softened gates. In linf, a start away from the image would alert them."""
-    start = {"softness": 0.2} if norm == "linf" else {"softness": 0.5, "start": "donor"}
+    start = {"softness": 0.2} if norm == "linf" else {"softness": 0.5, "start": "other-class"}
     return {"guide": "soft-gates", **start}
 
 
@@ -125,20 +136,20 @@ def _first_stages(norm: str, radius: float) -> list[Stage]:
     stage, wide = _homing(norm, radius), _WIDE[norm]
     half, smoothed = (1 + wide) / 2, functools.partial(stage, guide="smoothed")
     return [
-        stage("homing", ranks=(), widening=half, is_sparse=True),
+        stage("homing", ranks=(), start_radius=half, sparse=True),
         stage(ONE_STEP, ranks=(), steps=1),
-        stage("homing-t", 0.3, widening=half if norm == "l1" else wide, is_sparse=True),
-        smoothed("smoothed", ranks=(0, 1), widening=wide),
+        stage("homing-t", 0.3, start_radius=half if norm == "l1" else wide, sparse=True),
+        smoothed("smoothed", ranks=(0, 1), start_radius=wide),
         stage("soft-gates", ranks=(0, 1), **_quiet(norm)),
-        stage("other-class", 0.2, start="donor"),
-        smoothed("smoothed-wide", 0.2, widening=2 * wide, softness=0.4, steps=50),
-        smoothed("smoothed-noise", 0.15, start="noise", widening=wide, steps=40),
+        stage("other-class", 0.2, start="other-class"),
+        smoothed("smoothed-wide", 0.2, start_radius=2 * wide, softness=0.4, steps=50),
+        smoothed("smoothed-noise", 0.15, start="noise", start_radius=wide, steps=40),
         stage(
             "soft-gates-more",
             0.15,
             ranks=(0, 1, 2, 3),
             restarts=1 + (norm != "linf"),
-            **_quiet(norm) | {"widening": 1.2},
+            **_quiet(norm) | {"start_radius": 1.2},
         ),
     ]
 
@@ -165,24 +176,26 @@ def _standard(norm: str, radius: float, victim: Classifier) -> list[Stage]:
     longer = nearest("square-long", 0.1, attacks.Square(norm, radius), follows="square")
     return [
         *_first_stages(norm, radius),
-        smoothed("smoothed-other-class", 0.4, start="donor"),
-        stage("noise", 0.2, start="noise", widening=wide),
-        soft("soft-gates-wide", 0.3, widening=wide, softness=0.5),
-        smoothed("smoothed-unlikely", 0.15, ranks=_UNLIKELY, widening=1.5 * wide, softness=0.3),
-        stage("homing-unlikely", 0.15, ranks=_UNLIKELY, widening=wide),
+        smoothed("smoothed-other-class", 0.4, start="other-class"),
+        stage("noise", 0.2, start="noise", start_radius=wide),
+        soft("soft-gates-wide", 0.3, start_radius=wide, softness=0.5),
+        smoothed("smoothed-unlikely", 0.15, ranks=_UNLIKELY, start_radius=1.5 * wide, softness=0.3),
+        stage("homing-unlikely", 0.15, ranks=_UNLIKELY, start_radius=wide),
         stage("soft-gates-unlikely", 0.15, ranks=_UNLIKELY[1:], **_quiet(norm)),
-        stage("other-class-unlikely", 0.1, ranks=_UNLIKELY, start="donor"),
+        stage("other-class-unlikely", 0.1, ranks=_UNLIKELY, start="other-class"),
         smoothed(
             "smoothed-restarts",
             0.15,
             start="noise",
-            widening=wide,
+            start_radius=wide,
             softness=0.15,
             steps=50,
             restarts=2,
-            is_sparse=True,
+            sparse=True,
         ),
-        smoothed("other-class-restarts", 0.1, start="donor", softness=0.1, steps=50, restarts=3),
+        smoothed(
+            "other-class-restarts", 0.1, start="other-class", softness=0.1, steps=50, restarts=3
+        ),
         soft(
             "soft-gates-restarts",
             0.1,
@@ -198,8 +211,8 @@ def _standard(norm: str, radius: float, victim: Classifier) -> list[Stage]:
             ranks=(0, 1),
             softness=0.1,
             steps=100,
-            stride=0.4,
-            is_sparse=True,
+            step_size=0.4,
+            sparse=True,
         ),
         nearest("apgd-ce", 0.15, attacks.APGD(norm, radius, restarts=3 if norm == "l1" else 1)),
         nearest("apgd-t", 0.05, attacks.TargetedAPGD(norm, radius, targets=3)),
@@ -215,13 +228,13 @@ def detour_stages(norm: str, radius: float, guide: str, is_thorough: bool) -> li
     """The attacks through a guide that goes around what hides a model's gradient."""
     stage, wide = _homing(norm, radius), _WIDE[norm]
     stages = [
-        stage(guide, ranks=(), guide=guide, steps=50, is_sparse=True),
-        stage(f"{guide}-t", guide=guide, widening=wide),
-        stage(f"{guide}-slow", ranks=(0, 1), guide=guide, steps=100, stride=0.15, is_sparse=True),
+        stage(guide, ranks=(), guide=guide, steps=50, sparse=True),
+        stage(f"{guide}-t", guide=guide, start_radius=wide),
+        stage(f"{guide}-slow", ranks=(0, 1), guide=guide, steps=100, step_size=0.15, sparse=True),
     ]
     more = [
-        stage(f"{guide}-other-class", 0.4, guide=guide, start="donor"),
-        stage(f"{guide}-unlikely", 0.3, ranks=_UNLIKELY, guide=guide, widening=wide),
+        stage(f"{guide}-other-class", 0.4, guide=guide, start="other-class"),
+        stage(f"{guide}-unlikely", 0.3, ranks=_UNLIKELY, guide=guide, start_radius=wide),
         stage(
             f"{guide}-restarts",
             0.3,
@@ -229,9 +242,9 @@ def detour_stages(norm: str, radius: float, guide: str, is_thorough: bool) -> li
             guide=guide,
             start="noise",
             steps=100,
-            stride=0.3,
+            step_size=0.3,
             restarts=4,
-            is_sparse=True,
+            sparse=True,
         ),
     ]
     return stages + more * is_thorough

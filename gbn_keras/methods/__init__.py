@@ -1,5 +1,6 @@
 """Training methods. Pass one, or its name, to `AdversarialModel(method=...)`."""
 
+from gbn_core import names
 from gbn_keras.methods.abs import ABS
 from gbn_keras.methods.avg import AVG
 from gbn_keras.methods.base import Examples, Method
@@ -18,24 +19,7 @@ from gbn_keras.methods.step import Step
 from gbn_keras.methods.trades import TRADES
 from gbn_keras.methods.vanilla import Vanilla
 
-METHODS: dict[str, type[Method]] = {
-    "gbn": GBN,
-    "gbn-hardened": HardenedGBN,
-    "gbn-fast": FastGBN,
-    "fast": Fast,
-    "vanilla": Vanilla,
-    "pgd": PGD,
-    "avg": AVG,
-    "max": MAX,
-    "msd": MSD,
-    "trades": TRADES,
-    "pat": PAT,
-    "mn": MN,
-    "mbn": MBN,
-    "eat": EAT,
-    "ramp": RAMP,
-    "abs": ABS,
-}
+METHODS: dict[str, type[Method]] = {name: globals()[kind] for name, kind in names.METHODS.items()}
 
 __all__ = [
     "ABS",

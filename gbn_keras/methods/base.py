@@ -8,11 +8,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import keras
 
+from gbn_core import migrations, names
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.attacks import APGD, PGD
-from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.homing_pgd import HomingPGD
-from gbn_keras.attacks.pgd import PGDFromSphere, QuietPGD
+from gbn_keras.attacks.ascent import AscentAttack
+from gbn_keras.attacks.pgd import LowNoisePGD, PGDFromSphere
+from gbn_keras.attacks.shrinking_pgd import MixedShrinkingPGD
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.schedules import Schedule, check_schedule
@@ -43,8 +44,9 @@ class Method(ABC):
     Args:
         steps: Of each training attack: one number, or one for each norm.
         step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`. APGD sets its own.
-        attack: `"pgd"`; `"apgd"`; `"hardened"`, the attacks of `HardenedGBN`; or `"homing"`, which
-            is shaped like the suites' main attack, starts at the image and sets its own steps.
+        attack: `"pgd"`; `"apgd"`; `"hardened"`, the attacks of `HardenedGBN`; or
+            `"shrinking-pgd"`, the suites' main attack, which starts at the image and sets its own
+            step sizes.
         random_start: Whether attacks start at a random point; a fraction starts that near.
         sphere_start: Whether PGD in l2 starts on the sphere, whatever `random_start` says.
         early_stop: Whether PGD stops moving an example once it is misclassified.
@@ -87,7 +89,7 @@ class Method(ABC):
     caveat: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
-        require_choice("attack", self.attack, ("pgd", "apgd", "hardened", "homing"))
+        require_choice("attack", self.attack, names.TRAINING_ATTACKS)
         check_schedule(self.schedule)
         require_count("patience", self.patience)
         for table in (self.steps, self.step_sizes):
@@ -159,20 +161,20 @@ class Method(ABC):
         require_count("steps", steps)
         return steps
 
-    def training_attack(self, norm: str) -> GradientAttack:
+    def training_attack(self, norm: str) -> AscentAttack:
         """The attack's settings. Its radius comes with each step."""
         if self.attack == "hardened":
             return self._hardened_attack(norm)
-        if self.attack == "homing":
-            return HomingPGD(norm, 0, steps=self.steps_in(norm))
+        if self.attack == "shrinking-pgd":
+            return MixedShrinkingPGD(norm, 0, steps=self.steps_in(norm))
         if self.attack == "apgd":
             start = False if norm == "l1" and self.random_start is True else self.random_start
             return APGD(norm, 0, steps=self.steps_in(norm), random_start=start, shrink=False)
         return self._pgd(PGDFromSphere if self.sphere_start and norm == "l2" else PGD, norm)
 
-    def _hardened_attack(self, norm: str) -> GradientAttack:
+    def _hardened_attack(self, norm: str) -> AscentAttack:
         if norm == "linf":
-            return self._pgd(QuietPGD, norm)
+            return self._pgd(LowNoisePGD, norm)
         steps = self.steps_in(norm)
         return APGD(norm, 0, steps=steps, random_start=self.random_start, shrink=norm == "l1")
 
@@ -192,4 +194,4 @@ class Method(ABC):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(config))
+        return cls(**migrations.with_current_values(keras.saving.deserialize_keras_object(config)))

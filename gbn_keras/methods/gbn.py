@@ -2,10 +2,11 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 
-from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.ascent import AscentAttack
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.step import Step
 
@@ -24,13 +25,12 @@ class GBN(Method):
     normalization = "gbn"
     caveat = "Note: attacks that steer its gates break the paper's gbn. gbn-hardened does better."
 
-    def training_attack(self, norm: str) -> GradientAttack:
+    def training_attack(self, norm: str) -> AscentAttack:
         attack = super().training_attack(norm)
-        return dataclasses.replace(
-            attack,
-            random_start=norm == "l2" if self.random_start is None else attack.random_start,
-            early_stop=self.early_stop is not False,
-        )
+        changes: dict[str, Any] = {"early_stop": self.early_stop is not False}
+        if self.random_start is None and self.attack != "shrinking-pgd":
+            changes["random_start"] = norm == "l2"
+        return dataclasses.replace(attack, **changes)
 
     def examples(self, step: Step) -> dict[str, Examples]:
         batches = {"clean": Examples(step.images, 0)}

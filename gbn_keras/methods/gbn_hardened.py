@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import keras
 from keras import ops
 
-from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.ascent import AscentAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.misrouting import check_misrouting, random_branches
@@ -26,7 +26,7 @@ class HardenedGBN(Method):
             it. That finds pixels which have no gradient near the image, as under max pooling.
         quiet: Whether the linf attack is PGD that starts in little or no noise. Full noise, and
             APGD's long first step, alert the gates, so that only the linf branch is ever attacked.
-            The homing attack is quiet as it is.
+            `"shrinking-pgd"` starts at the image as it is.
         clean_weight: Of the clean loss, beside the worst version's.
         misrouting: The share of the versions that train through a random branch, not the gates'.
     """
@@ -43,8 +43,8 @@ class HardenedGBN(Method):
         super().__post_init__()
         check_misrouting(self.misrouting)
 
-    def training_attack(self, norm: str) -> GradientAttack:
-        is_quiet = self.quiet and norm == "linf" and self.attack != "homing"
+    def training_attack(self, norm: str) -> AscentAttack:
+        is_quiet = self.quiet and norm == "linf" and self.attack != "shrinking-pgd"
         if is_quiet or (self.shrink and (self.attack, norm) == ("apgd", "l1")):
             return self._hardened_attack(norm)
         return super().training_attack(norm)

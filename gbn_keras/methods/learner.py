@@ -10,11 +10,11 @@ import keras
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import GradientAttack
+from gbn_keras.attacks.gradient import Slope
+from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.gradients.ascent import ascent
+from gbn_keras.gradients import Gradient
 from gbn_keras.layers.routing import routing
 from gbn_keras.rewriting import Rule, inference_rules, rewrite, training_rules
 from gbn_keras.rewriting.batch_last import BatchLast, suits_batch_last
@@ -73,29 +73,25 @@ class Learner:
         with branch:
             return fast.forward(images, training=False)
 
-    def climb(
-        self, attack: GradientAttack, problem: Problem, point: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def climb(self, gradient: Gradient, objective: Objective, point: Tensor) -> Slope:
         uses_gates = self.domain is None
         is_fused = (
             self.may_fuse
             and backend.is_tracing(point)
             and suits_batch_last(self.classifier, uses_gates)
         )
-        # A program is shared by objective and loss, and these have settings besides.
-        is_fused &= attack.access != "gate-aware"
+        loss, data = objective
 
-        def climb(domain: Any, problem: Problem, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            network = dataclasses.replace(self, domain=domain, is_fused=is_fused)
+        def scaled(logits: Tensor, gates: list[Tensor], data: Any) -> Tensor:
+            return GRADIENT_SCALE * loss(logits, gates, data)
 
-            def scaled(at: Tensor) -> tuple[Tensor, Tensor]:
-                loss, logits = attack.objective(network, problem, at)
-                return GRADIENT_SCALE * loss, logits
-
-            return ascent(scaled, point)
+        def climb(domain: Any, settings: dict[str, Any], point: Tensor, data: Any) -> Slope:
+            model = dataclasses.replace(self, domain=domain, is_fused=is_fused)
+            found = type(gradient)(**settings).in_graph(model, scaled, point, data)
+            return Slope(found.logits, found.gradient, found.loss[:, None])
 
         if not is_fused:
-            return climb(self.domain, problem, point)
-        key = (type(attack).objective, attack.loss, uses_gates)
-        program = self.programs.setdefault(key, backend.fused(climb))
-        return program(None if uses_gates else ops.convert_to_tensor(self.domain), problem, point)
+            return climb(self.domain, vars(gradient), point, data)
+        program = self.programs.setdefault((type(gradient), loss, uses_gates), backend.fused(climb))
+        domain = None if uses_gates else ops.convert_to_tensor(self.domain)
+        return program(domain, vars(gradient), point, data)

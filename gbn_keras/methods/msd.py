@@ -1,19 +1,24 @@
 """Multi steepest descent (Maini, Wong and Kolter, 2020)."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import keras
 from keras import ops
 
 from gbn_core.errors import InputError
-from gbn_keras import attacks, backend
+from gbn_keras.attacks import PGD
 from gbn_keras.attacks.apgd import LOWEST
+from gbn_keras.attacks.ascent import AscentAttack
+from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.gradient import Move, Position, Slope
 from gbn_keras.attacks.losses import log_odds
+from gbn_keras.attacks.pgd import projected_step
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.max import highest_scoring
 from gbn_keras.methods.step import Step
+from gbn_keras.threat import Norm
 
 
 @keras.saving.register_keras_serializable("gbn_keras.methods")
@@ -37,27 +42,57 @@ class MSD(Method):
             raise InputError("MSD is its own attack. Leave out `attack` and `early_stop`.")
 
     def examples(self, step: Step) -> dict[str, Examples]:
-        norms, seed = step.threat.norms, step.fresh_seed()
-        problems = {norm: step.problem(norm) for norm in norms}
-        movers = {norm: cast(attacks.PGD, self.training_attack(norm)) for norm in norms}
+        in_each_norm = tuple(cast(PGD, self.training_attack(norm)) for norm in step.threat.norms)
+        attack = _SteepestOfAll(
+            step.threat.norms[0],
+            0,
+            steps=max(each.steps for each in in_each_norm),
+            in_each_norm=in_each_norm,
+            step=step,
+            keep_highest=self.keep_highest,
+        )
+        return {"msd": Examples(step.run(attack))}
 
-        def loss_at(point: Tensor) -> Tensor:
-            return log_odds(step.logits(point), step.labels)
 
-        def advance(loop: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            index, point, peak, peak_loss = loop
-            gradient, _, _ = step.learner.climb(movers[norms[0]], problems[norms[0]], point)
-            candidates = [
-                movers[norm].moved(problems[norm], point, gradient, backend.fold_seed(seed, index))
-                for norm in norms
-            ]
-            losses = list(map(loss_at, candidates))
-            point, loss = highest_scoring(candidates, losses), ops.max(ops.stack(losses), axis=0)
-            peak = highest_scoring([peak, point], [peak_loss, loss])
-            return index + 1, point, peak, ops.maximum(peak_loss, loss)
+class _Path(NamedTuple):
+    point: Tensor
+    peak: Tensor
+    peak_loss: Tensor
 
-        steps = max(map(self.steps_in, norms))
-        start = movers[norms[0]].start(step.learner, problems[norms[0]], step.fresh_seed())
-        first = (0, start, start, ops.zeros_like(start[:, 0]) + LOWEST)
-        _, last, peak, _ = backend.while_loop(lambda loop: loop[0] < steps, advance, first)
-        return {"msd": Examples(step.as_images(peak if self.keep_highest else last))}
+
+@dataclass(frozen=True, kw_only=True)
+class _SteepestOfAll(AscentAttack):
+    in_each_norm: tuple[PGD, ...]
+    step: Step
+    keep_highest: bool
+
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> _Path:
+        point = self.in_each_norm[0].init(problem, origins, seed).point
+        return _Path(point, point, ops.zeros_like(point[:, 0]) + LOWEST)
+
+    def schedule(self) -> list[Move]:
+        return [Move(self._best_step, [each.size for each in self.in_each_norm])] * self.steps
+
+    def result(self, state: _Path) -> Tensor:
+        return state.peak if self.keep_highest else state.point
+
+    def _best_step(
+        self,
+        norm: type[Norm],
+        problem: Problem,
+        path: _Path,
+        slope: Slope,
+        sizes: Any,
+        seed: Tensor,
+    ) -> _Path:
+        here = Position(path.point)
+        candidates = [
+            projected_step(
+                each.geometry, self.step.problem(each.norm), here, slope, size, seed
+            ).point
+            for each, size in zip(self.in_each_norm, sizes, strict=True)
+        ]
+        losses = [log_odds(self.step.logits(each), problem.labels) for each in candidates]
+        point, loss = highest_scoring(candidates, losses), ops.max(ops.stack(losses), axis=0)
+        peak = highest_scoring([path.peak, point], [path.peak_loss, loss])
+        return _Path(point, peak, ops.maximum(path.peak_loss, loss))

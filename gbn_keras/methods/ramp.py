@@ -39,7 +39,7 @@ class RAMP(Method):
     def make_memory(self, classifier: keras.Model) -> Memory:
         if self.projection is False:
             return Memory()
-        return CleanTwin(classifier, 0 if self.projection else FEWEST_EPOCHS_TO_BLEND)
+        return CleanWeights(classifier, 0 if self.projection else FEWEST_EPOCHS_TO_BLEND)
 
     def examples(self, step: Step) -> dict[str, Examples]:
         extremes = dict.fromkeys((step.threat.norms[0], step.threat.norms[-1]))
@@ -54,7 +54,7 @@ class RAMP(Method):
         return ops.maximum(step.loss(sparse), step.loss(dense)) + self.pairing * drift
 
 
-class CleanTwin(Memory):
+class CleanWeights(Memory):
     """A second copy of the weights, which trains on the same batches without attack.
 
     From an epoch's start `w`, with adversarial change `a` and clean change `c`, each tensor ends
@@ -66,15 +66,15 @@ class CleanTwin(Memory):
         self.fewest_epochs, self.blends = fewest_epochs, not fewest_epochs
         self.originals = lambda: float_weights(classifier)
         self.starts = [self.add_state(weight.shape) for weight in self.originals()]
-        self.twins = [self.add_state(weight.shape, "mean") for weight in self.originals()]
+        self.clean = [self.add_state(weight.shape, "mean") for weight in self.originals()]
 
     def _split(self, trainable: bool) -> list[tuple[keras.Variable, keras.Variable]]:
-        pairs = zip(self.originals(), self.twins, strict=True)
+        pairs = zip(self.originals(), self.clean, strict=True)
         return [pair for pair in pairs if pair[0].trainable == trainable]
 
     def on_compile(self, optimizer: keras.Optimizer) -> None:
         own = type(optimizer).from_config(optimizer.get_config())
-        own.build([twin for _, twin in self._split(trainable=True)])
+        own.build([clean_weight for _, clean_weight in self._split(trainable=True)])
         # Behind a function, the optimizer stays out of saved files; its variables are tracked.
         self.own_optimizer = lambda: own
         self.optimizer_state = list(own.variables)
@@ -86,9 +86,11 @@ class CleanTwin(Memory):
         self.blends = epochs >= self.fewest_epochs
 
     def begin_epoch(self) -> None:
-        for weight, start, twin in zip(self.originals(), self.starts, self.twins, strict=True):
+        for weight, start, clean_weight in zip(
+            self.originals(), self.starts, self.clean, strict=True
+        ):
             start.assign(weight.numpy())
-            twin.assign(weight.numpy())
+            clean_weight.assign(weight.numpy())
 
     def before_update(self, step: Step, optimizer: keras.Optimizer) -> None:
         own, learned, moving = self.own_optimizer(), self._split(True), self._split(False)
@@ -100,30 +102,32 @@ class CleanTwin(Memory):
                 (each, ops.copy(each)) for each in step.learner.classifier.non_trainable_variables
             ]
             state += [(weight, value) for (weight, _), value in zip(learned, values, strict=True)]
-            state += [(weight, ops.copy(twin)) for weight, twin in moving]
+            state += [(weight, ops.copy(clean_weight)) for weight, clean_weight in moving]
             with keras.StatelessScope(state, collect_losses=True) as scope:
-                logits = step.learner.forward(step.images, training=True)
-                loss = step.total_loss(step.loss(logits), step.learner.classifier.losses)
+                logits, penalties = step.learner.training_logits(step.images)
+                loss = step.total_loss(step.loss(logits), penalties)
             return own.scale_loss(loss), [scope.get_current_value(weight) for weight, _ in moving]
 
-        twins = [twin for _, twin in learned]
+        clean = [clean_weight for _, clean_weight in learned]
         gradients, statistics = backend.input_gradient(
-            clean_loss, [ops.copy(twin) for twin in twins]
+            clean_loss, [ops.copy(clean_weight) for clean_weight in clean]
         )
-        backend.apply_gradients(own, step.usable(gradients), twins)
-        for (_, twin), values in zip(moving, statistics, strict=True):
-            twin.assign(ops.where(ops.isfinite(values), values, ops.copy(twin)))
+        backend.apply_gradients(own, step.usable(gradients), clean)
+        for (_, clean_weight), values in zip(moving, statistics, strict=True):
+            clean_weight.assign(ops.where(ops.isfinite(values), values, ops.copy(clean_weight)))
 
     def end_epoch(self) -> None:
         if not self.blends:
             return
-        for weight, start, twin in zip(self.originals(), self.starts, self.twins, strict=True):
-            adversarial, clean = ops.subtract(weight, start), ops.subtract(twin, start)
+        for weight, start, clean_weight in zip(
+            self.originals(), self.starts, self.clean, strict=True
+        ):
+            adversarial, clean = ops.subtract(weight, start), ops.subtract(clean_weight, start)
             lengths = ops.sqrt(ops.sum(ops.square(adversarial)) * ops.sum(ops.square(clean)))
             agreement = ops.relu(ops.sum(adversarial * clean) / ops.maximum(lengths, 1e-30))
             weight.assign(ops.add(start, adversarial / 2 + agreement * clean / 2))
 
-    # A saved model is between epochs, where the twin holds nothing that the next one needs.
+    # A saved model is between epochs, where the clean weights hold nothing that the next one needs.
     def save_own_variables(self, store: Any) -> None:
         return
 

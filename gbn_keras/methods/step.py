@@ -4,20 +4,20 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy as np
 from keras import ops
 
 from gbn_core.errors import InputError, require_choice
 from gbn_keras import backend
-from gbn_keras.attacks import PGD, GateEvasion, TargetedAPGD
+from gbn_keras.attacks import GateEvasion
+from gbn_keras.attacks.ascent import AscentAttack, ascend, with_drawn_runs
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import GradientAttack
-from gbn_keras.attacks.iterative import IterativeAttack
-from gbn_keras.attacks.losses import top_rivals
+from gbn_keras.attacks.gradient import finite
+from gbn_keras.attacks.losses import UNTARGETED
+from gbn_keras.attacks.objectives import Aim, Objective, target_lead
 from gbn_keras.backend import Tensor
+from gbn_keras.gradients import Exact
 from gbn_keras.methods.learner import Learner
 from gbn_keras.methods.memory import Memory
 from gbn_keras.threat import ThreatModel
@@ -26,7 +26,7 @@ from gbn_keras.threat import ThreatModel
 class AttackSettings(Protocol):
     """What a step asks of its method."""
 
-    def training_attack(self, norm: str) -> GradientAttack: ...
+    def training_attack(self, norm: str) -> AscentAttack: ...
 
     def num_domains(self, threat: ThreatModel) -> int: ...
 
@@ -88,14 +88,15 @@ class Step:
 
     def gradient(self, points: Tensor, domain: int | Tensor | None = None) -> Tensor:
         """The inference-mode direction in which flattened `points` raise the cross-entropy."""
-        norm = self.threat.norms[0]
-        return self.learner.through(domain).climb(PGD(norm, 0), self.problem(norm), points)[0]
+        objective = Objective(target_lead, Aim(self.labels, self.labels * 0 + UNTARGETED))
+        return finite(self.learner.through(domain).climb(Exact(), objective, points).gradient)
 
     def problem(self, norm: str) -> Problem:
         flat = ops.reshape(self.images, (-1, self.pixels))
         radius = ops.ones_like(flat[:, :1]) * (self.warmup * self.threat.radii[norm])
+        zeros = self.labels * 0
         return Problem(
-            flat, self.labels, radius, self.labels * 0, self.labels * 0, ops.ones_like(radius)
+            flat, self.labels, radius, zeros + UNTARGETED, zeros, zeros, ops.ones_like(radius)
         )
 
     @property
@@ -122,21 +123,33 @@ class Step:
         attack = self.method.training_attack(norm)
         return self.run(dataclasses.replace(attack, loss=loss or attack.loss), domain)
 
-    def run(self, attack: GradientAttack, domain: int | None = None) -> Tensor:
+    def run(self, attack: AscentAttack, domain: int | None = None) -> Tensor:
         """The batch under an attack of your own choice, at the threat's radius for its norm.
 
         Of an attack's branches, temperatures or target classes, each image draws one.
         """
         self._require_usable(attack, domain)
-        network, problem = self.learner.through(domain), self.problem(attack.norm)
-        if type(attack).aims is not IterativeAttack.aims or attack.access == "gate-aware":
-            attack, problem = self._aimed(attack, network, problem)
-        return self.as_images(attack.maximize(network, problem, self.fresh_seed()))
+        model, domains = self.learner.through(domain), self.method.num_domains(self.threat)
+        if attack.gradient != Exact() or attack.access == "gate-aware":
+            # The fused program knows the layers' plain inference alone.
+            model = dataclasses.replace(model, may_fuse=False)
+        if isinstance(attack, GateEvasion) and attack.branch is None:
+            own = min(self.threat.domain(attack.norm), domains - 1)
+            attack = dataclasses.replace(attack, branch=own)
+        seed = self.fresh_seed()
+        problem = with_drawn_runs(
+            attack, self.problem(attack.norm), lambda: model.logits(self.images), domains, seed
+        )
+        return self.as_images(ascend(attack, model.climb, problem, seed))
 
-    def _require_usable(self, attack: GradientAttack, domain: int | None) -> None:
+    def _require_usable(self, attack: AscentAttack, domain: int | None) -> None:
         name = type(attack).__name__
-        if not isinstance(attack, GradientAttack):
-            raise InputError(f"{name} cannot make training examples. Use PGD or a kind of APGD.")
+        if not isinstance(attack, AscentAttack):
+            raise InputError(
+                f"{name} cannot make training examples. Use PGD, ShrinkingPGD or a kind of APGD."
+            )
+        if obstacle := attack.training_obstacle():
+            raise InputError(f"{name} cannot make training examples, because {obstacle}.")
         if attack.norm not in self.threat.norms:
             raise InputError(f"{name} is in {attack.norm}, and the threat has no such radius.")
         if attack.access != "gate-aware":
@@ -145,22 +158,3 @@ class Step:
             raise InputError(f'{name} needs gates. Set normalization = "gbn" on the method.')
         if domain is not None:
             raise InputError(f"{name} routes the batch itself. Give `step.run` no domain.")
-
-    def _aimed(
-        self, attack: GradientAttack, network: Learner, problem: Problem
-    ) -> tuple[GradientAttack, Problem]:
-        logits = ops.stop_gradient(network.logits(self.images))
-        domains = self.method.num_domains(self.threat)
-        draws = self.uniform(ops.shape(self.labels))
-        if isinstance(attack, TargetedAPGD):
-            count = min(attack.targets, logits.shape[1] - 1)
-            rivals = top_rivals(logits, self.labels, count)
-            aim = ops.take_along_axis(rivals, ops.cast(draws * count, "int32")[:, None], 1)[:, 0]
-        else:
-            model: Any = SimpleNamespace(num_domains=domains)
-            aim = draws * len(attack.aims(model, np.zeros((1, 2)), np.zeros(1, "int32")))
-        if isinstance(attack, GateEvasion) and attack.branch is None:
-            guard = min(self.threat.domain(attack.norm), domains - 1)
-            attack = dataclasses.replace(attack, branch=guard)
-        scale = ops.std(logits, axis=1, keepdims=True) + 1e-6
-        return attack, problem._replace(aim=ops.cast(aim, "int32"), logit_scale=scale)

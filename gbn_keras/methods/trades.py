@@ -27,8 +27,8 @@ class TRADES(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.attack == "homing":
-            raise InputError("TRADES raises a divergence, which the homing attack cannot. Use PGD.")
+        if self.attack == "shrinking-pgd":
+            raise InputError("TRADES raises a divergence, which that attack cannot. Use PGD.")
         if not self.random_start:
             raise InputError("TRADES needs `random_start`: its loss is flat at the clean image.")
 
