@@ -46,5 +46,8 @@ def scores_behind(outputs: Tensor) -> Any:
     if (activation := final_activation(outputs, _describer(None))) is None:
         return None
     [scores] = activation.op.inputs
-    is_reshaped_softmax = activation.op.type == "Softmax" and scores.shape.rank != 2
+    while outputs.op.type in ("Identity", "Cast", "EnsureShape"):
+        outputs = outputs.op.inputs[0]
+    # A reshape may put several softmaxes side by side, and only their logarithms compare.
+    is_reshaped_softmax = activation.op.type == "Softmax" and outputs is not activation
     return tf.nn.log_softmax(scores) if is_reshaped_softmax else scores
