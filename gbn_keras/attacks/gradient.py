@@ -134,8 +134,7 @@ class GradientAttack(SearchAttack):
         return kernel_size(count, pixels)
 
     def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
-        passes = [classifier.predict_logits(points) for _ in range(self.samples_per_point)]
-        return np.stack(passes, axis=1)
+        return self.gradient.sampled_logits(classifier, points).swapaxes(0, 1)
 
     def first_state(
         self, classifier: Classifier, problem: Problem, origins: np.ndarray, seed: np.int32

@@ -11,7 +11,14 @@ from gbn_core.layout import MOST_COLOUR_CHANNELS
 from gbn_core.source import Shape, named_outputs
 from gbn_keras.backend import Tensor
 from gbn_keras.calling import tensorflow_graph
-from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from, digest_of
+from gbn_keras.calling.source import (
+    Answer,
+    Query,
+    TensorSource,
+    answer_from,
+    digest_of,
+    public_attributes,
+)
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.rewriting import float32_rules, inference_rules, rewrite
 
@@ -49,8 +56,7 @@ class KerasSource(TensorSource):
     def settings(self) -> list[object]:
         found: list[object] = list(self.variables)
         for layer in all_layers(self.model):
-            public = (value for name, value in vars(layer).items() if not name.startswith("_"))
-            found += [layer, layer.dtype_policy, *public]
+            found += [layer, layer.dtype_policy, layer.trainable, *public_attributes(layer)]
         return found
 
     @property

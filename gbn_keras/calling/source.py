@@ -94,6 +94,10 @@ def answer_from(outputs: Tensor, query: Query) -> Answer:
     return Answer(outputs) if scores is None else Answer(scores, True)
 
 
+def public_attributes(layer: object) -> list[object]:
+    return [value for name, value in vars(layer).items() if not name.startswith("_")]
+
+
 def digest_of(arrays: Iterable[np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:

@@ -134,6 +134,8 @@ class WrappedModel(keras.Model):
         settings, route = self.source.settings(), current_routing()
         if settings is None or route.is_forced or route.temperature is not None:
             return _attacked(self.source, self.preprocessing, image_shape, batch_size)
+        if not settings and image_shape in self._kept.called:
+            return self._kept.called[image_shape]  # A file does not change, and has no other form.
         before, classifier = self._kept.attacked.get(image_shape, ([], None))
         is_same = len(before) == len(settings) and all(map(operator.is_, before, settings))
         if classifier is None or not is_same:

@@ -9,6 +9,7 @@ import pytest
 
 import gbn_keras as gbn
 from gbn_keras.attacks.losses import margin
+from gbn_keras.calling.wrapped import classifier_of
 from tests.calling.tools import (
     IMAGES,
     LABELS,
@@ -169,6 +170,16 @@ def test_a_softened_gradient_without_softness_is_the_true_one(kink):
         torch.autograd.grad(each.sum(), point)[0] for each in (softened, kink(point * 1))
     )
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_a_wrapped_module_that_gains_a_layer_is_looked_at_anew():
+    module = nn.Sequential(nn.Flatten(), dense(300))
+    wrapped = gbn.wrap(module)
+    assert classifier_of(wrapped, IMAGES).output_type.returns == "logits"
+    module.append(nn.Softmax(1))
+    np.testing.assert_allclose(
+        classifier_of(wrapped, IMAGES).predict_logits(IMAGES) / 300, LOGITS, atol=1e-4
+    )
 
 
 def test_a_head_that_squeezes_its_output_is_read():

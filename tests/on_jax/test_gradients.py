@@ -36,8 +36,9 @@ def test_averaging_draws_anew_for_each_sample():
 
     stack = [AlwaysNoisy(1.0, seed=0), layers.Flatten(), layers.Dense(2)]
     classifier = classifier_of(keras.Sequential([keras.Input(SHAPE), *stack]), IMAGES)
-    found = gradients.Averaged(samples=4)(classifier, first_logit, POINTS, LABELS)
-    assert len(set(found.sampled_logits[:, 0, 0])) == 4
+    kind = gradients.Averaged(samples=4)
+    found = kind(classifier, first_logit, POINTS, LABELS).sampled_logits
+    assert len({*found[:, 0, 0], *kind.sampled_logits(classifier, POINTS)[:, 0, 0]}) == 8
 
 
 def test_a_last_kernel_of_zeros_learns():
