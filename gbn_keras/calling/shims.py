@@ -5,7 +5,6 @@ import dataclasses
 
 def install(cls):
     from gbn_keras.calling.source import Query
-    from gbn_keras.gradients.ascent import ascent
 
     cls.real = cls.attacked = property(lambda self: self)
     cls.real_outputs = lambda self, x: self.outputs(x)
@@ -13,9 +12,6 @@ def install(cls):
     cls.confirm_copy = lambda self, x: vars(self).update(vars(self.checked_on(x)))
     cls.settle = lambda self: None
     cls.query = lambda self: Query(self.output, self.output_type.width, self.reaches_scores)
-    cls.climb = lambda self, attack, problem, point: ascent(
-        lambda at: attack.objective(self, problem, at), point
-    )
 
     def detours(self):
         from gbn_keras.gradients import SkipPreprocessing, StraightThrough
