@@ -39,8 +39,9 @@ before = settings()
 import gbn_keras
 from gbn_keras import backend
 
-assert backend.fused(lambda x: backend.stored(2 * x))(tf.ones(1)) == 2
+assert backend.fused(lambda x: 2 * x)(tf.ones(1)) == 2
 print("changed:", [name for name, now in settings().items() if now != before.get(name)])
+assert backend.fused(lambda x: backend.stored(2 * x))(tf.ones(1)) == 2
 """
 
 

@@ -1,8 +1,10 @@
 """Kernel gradients of strided 1x1 convolutions, on the kernels that oneDNN gets wrong."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tests.commands.tools import ENVIRONMENT, finish, start
 
@@ -11,6 +13,29 @@ def test_every_strided_1x1_convolution_gets_the_right_gradient():
     # In a process of its own: the instruction set is chosen once, and the fault can kill.
     process = start("-m", __name__, env=ENVIRONMENT | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
     assert "12 gradients are right" in finish(process)
+
+
+@pytest.mark.parametrize(
+    ("machine", "extension", "settings", "is_repaired"),
+    [
+        ("x86_64", "X86_V3", {}, True),
+        ("AMD64", "AVX2", {}, True),
+        ("x86_64", "X86_V4", {"ONEDNN_MAX_CPU_ISA": "avx2"}, True),
+        ("x86_64", "X86_V4", {}, False),
+        ("x86_64", "AVX512_SKX", {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}, False),
+        ("x86_64", "X86_V3", {"TF_ENABLE_ONEDNN_OPTS": "0"}, False),
+        ("aarch64", "ASIMD", {}, False),
+    ],
+)
+def test_only_machines_with_the_fault_are_repaired(
+    monkeypatch, machine, extension, settings, is_repaired
+):
+    from gbn_keras.backend import onednn
+
+    monkeypatch.setattr(onednn, "os", SimpleNamespace(environ=settings))
+    monkeypatch.setattr(onednn.platform, "machine", lambda: machine)
+    monkeypatch.setattr(np, "show_config", lambda _: {"SIMD Extensions": {"found": [extension]}})
+    assert onednn.is_affected() == is_repaired
 
 
 def check():

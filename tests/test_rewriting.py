@@ -23,6 +23,7 @@ from gbn_keras.rewriting import (
 )
 from gbn_keras.rewriting.batch_last import BatchLast, suits_batch_last
 from gbn_keras.rewriting.rows import Rows
+from gbn_keras.rewriting.taps import Tap
 from tests.helpers import batch, compiled, flat_weights
 
 on_cpu = pytest.mark.skipif(not backend.uses_cpu_kernels(), reason="A GPU needs no such rule.")
@@ -371,6 +372,21 @@ def test_a_copy_in_another_precision_loads_the_originals_weights(make, tmp_path)
     copy.load_weights(path)
     assert [*map(id, copy.variables)] == [*map(id, model.variables)]
     np.testing.assert_array_equal(flat_weights(model), expected)
+
+
+def test_a_tap_sees_the_features_inside_a_subclassed_model():
+    model, images, seen = Own(), batch(3)[0], []
+    expected = model(images)
+
+    def watcher(layer, features, compute):
+        seen.append((layer, features))
+        return compute()
+
+    assert_same([rewrite(model, [Tap([model.norm], watcher)])(images)], [expected])
+    model(images)
+    [(layer, features)] = seen
+    assert layer is model.norm
+    assert_same([features], [model.convolution(images)])
 
 
 def test_only_known_narrow_models_are_compiled_whole():

@@ -47,7 +47,7 @@ def is_graph(layer: keras.Layer) -> bool:
 
 def is_wrapper(model: keras.Model) -> bool:
     """Whether `gbn.wrap` made it of a Keras model."""
-    return hasattr(model, "around") and model.model is not None
+    return hasattr(model, "around") and getattr(model, "model", None) is not None
 
 
 def gated_layers(model: keras.Layer) -> list[GatedBatchNormalization]:

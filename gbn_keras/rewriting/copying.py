@@ -62,11 +62,13 @@ class _Copier:
         Args:
             is_enclosed: Whether a layer's own code calls it, and so may count on its parts.
         """
-        key = (id(original), is_enclosed)
-        if key in self.copies or not getattr(original, "built", True):
-            return self.copies.get(key, original)
+        key = (id(original), is_enclosed and is_graph(original))
+        if key in self.copies:
+            return self.copies[key]
         if is_wrapper(original):
             return self.copies.setdefault(key, original.around(self.copy(original.model)))
+        if not getattr(original, "built", True):
+            return original
         has_graph = is_graph(original) and hasattr(original, "inputs")
         if has_graph and (not is_enclosed or _rounds_its_input(original)):
             layer = self.copies[key] = self._rebuilt(original, is_enclosed)
