@@ -1,5 +1,6 @@
 """All that `keras.ops` cannot say: compilation, gradients, seeds and replicas."""
 
+import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import keras
@@ -27,7 +28,6 @@ eagerly = _chosen.eagerly
 feed = _chosen.feed
 fold_seed = _chosen.fold_seed
 fused = _chosen.fused
-has_spare_cores = _chosen.has_spare_cores
 input_gradient = _chosen.input_gradient
 is_tracing = _chosen.is_tracing
 normal = _chosen.normal
@@ -43,3 +43,9 @@ uses_cpu_kernels = _chosen.uses_cpu_kernels
 weight_gradients = _chosen.weight_gradients
 while_loop = _chosen.while_loop
 xla_compiles = _chosen.xla_compiles
+
+
+def has_spare_cores() -> bool:
+    """Whether kernels run on a CPU one at a time, while the process may use several cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return uses_cpu_kernels() and (_chosen.intra_op_threads() or cores or 1) > 1

@@ -126,11 +126,12 @@ def reporting_requirements() -> Any:
 
 
 def uses_cpu_kernels() -> bool:
+    # XLA compiles every program whole, on any device.
     return False
 
 
-def has_spare_cores() -> bool:
-    return False
+def intra_op_threads() -> int | None:
+    return None
 
 
 def add_bias(features: jax.Array, bias: jax.Array) -> jax.Array:

@@ -230,13 +230,10 @@ def uses_cpu_kernels() -> bool:
     return not tf.config.get_visible_devices("GPU")
 
 
-def has_spare_cores() -> bool:
-    """Whether the work is on a CPU, and may use more than one of its cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = tf.config.threading.get_intra_op_parallelism_threads() or int(
-        os.environ.get("TF_NUM_INTRAOP_THREADS") or 0
-    )
-    return (threads or cores or 1) > 1 and uses_cpu_kernels()
+def intra_op_threads() -> int | None:
+    """The most threads that one operation may use, if the user has set a limit."""
+    limit = tf.config.threading.get_intra_op_parallelism_threads()
+    return limit or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0) or None
 
 
 def add_bias(features: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:

@@ -12,6 +12,6 @@ def xla_can_attack(model: Any) -> bool:
 
     def gradient(images: Tensor) -> Tensor:
         with routing():
-            return backend.input_gradient(lambda at: (model.adapter.logits(at), ()), images)[0]
+            return backend.input_gradient(lambda at: (model.attacked.logits(at), ()), images)[0]
 
-    return backend.xla_compiles(gradient, model.adapter.probes[:2])
+    return backend.xla_compiles(gradient, model.attacked.probes[:2])

@@ -106,15 +106,15 @@ class AdversarialModel(backend.Trainer):
             return
         if isinstance(input_shape, dict) or isinstance(input_shape[0], list | tuple):
             [input_shape] = input_shape.values() if isinstance(input_shape, dict) else input_shape
-        self.adapter: Any = classifier_in_training(self.classifier, tuple(input_shape[1:]))
+        self.attacked: Any = classifier_in_training(self.classifier, tuple(input_shape[1:]))
         if self.is_method_chosen:  # Only now are the images' size and all the layers known.
             self.method = _chosen_method(self.classifier, self.threat, tuple(input_shape[1:]))
         self._check_normalization()
         if self.method.can_collapse:
             self.accuracies["one_step"] = keras.metrics.Mean("one_step_accuracy", "float32")
-        self.num_classes = self.adapter.num_classes
+        self.num_classes = self.attacked.num_classes
         with routing() as seen:
-            self.adapter.outputs(self.adapter.probes[:1])
+            self.attacked.outputs(self.attacked.probes[:1])
         num_domains = max((gate.shape[-1] for gate in seen.gate_logits), default=0)
         method, classifier = self.method, self.classifier
         self.memory = method.make_memory(classifier)
@@ -238,8 +238,8 @@ class AdversarialModel(backend.Trainer):
             )
 
     def call(self, images: Tensor, training: bool = False) -> Tensor:
-        source, images = self.adapter.source, unit_range(only_item(images, "input"))
-        return self.classifier(source.packed(self.adapter.inputs(images, ops)), training=training)
+        source, images = self.attacked.source, unit_range(only_item(images, "input"))
+        return self.classifier(source.packed(self.attacked.inputs(images, ops)), training=training)
 
     def compile(self, optimizer: Any = "adam", loss: Any = None, **kwargs: Any) -> None:
         """As `keras.Model.compile`. The loss is applied to each example of each batch."""
@@ -355,7 +355,7 @@ class AdversarialModel(backend.Trainer):
             print(f"Training with the method {type(self.method).__name__}, chosen for these radii.")
         if verbose and self.method.caveat:
             print(self.method.caveat)
-        if verbose and self.built and (guesses := describe_guesses(self.adapter.summary())):
+        if verbose and self.built and (guesses := describe_guesses(self.attacked.summary())):
             print(guesses)
         first_callback = EpochCallback(hides_validation=probe is not None)
         replayed, x = replayable(x)
@@ -403,7 +403,7 @@ class AdversarialModel(backend.Trainer):
         if not self.built:
             with self.variable_scope():
                 self.build((None, *x.shape[1:]))
-        require_trainable(y, len(x), self.adapter, self.example_loss() if self.compiled else None)
+        require_trainable(y, len(x), self.attacked, self.example_loss() if self.compiled else None)
         return x, y, (x, y)
 
     def get_config(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import routing
+from gbn_keras.methods.training_classifier import TrainingClassifier
 from gbn_keras.rewriting import rewrite
 from gbn_keras.rewriting.normalization import NoMomentum
 
@@ -118,7 +119,7 @@ def _clean_hits(model: Any, batches: list[Batch], training: bool) -> np.ndarray:
     hits = []
     for images, labels in batches:
         with _leaving_no_trace(model), routing(0 if training else None):
-            logits = model.adapter.logits(unit_range(images), training)
+            logits = model.attacked.logits(unit_range(images), training)
         classes = objective.class_numbers(labels, model.num_classes)
         hits.append(ops.convert_to_numpy(steps.is_right(logits, classes)))
     return np.concatenate(hits).astype(bool)
@@ -155,7 +156,9 @@ def _survey(
         versions = model.method.examples(step)
         together, domains = steps.joined(step, versions)
         hits = steps.is_right(step.logits(together), ops.tile(step.labels, [len(versions)]))
-        step.learner = step.learner.on(forgetful)
+        step.classifier = TrainingClassifier(
+            model.attacked.through(forgetful), tuple(images.shape[1:])
+        )
         steps.training_pass(model, step, together, domains)
         moments = [each.value for each in moving_statistics(model.classifier)]
     return _Survey(ops.sum(hits) / len(versions), moments)

@@ -15,8 +15,8 @@ from gbn_keras.inputs import unit_range
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import Routing, routing
 from gbn_keras.methods.base import Examples
-from gbn_keras.methods.learner import Learner
 from gbn_keras.methods.step import Step
+from gbn_keras.methods.training_classifier import TrainingClassifier
 
 VALIDATION_STEPS = 10
 
@@ -63,7 +63,7 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
 
 def training_step(model: Any, data: Any, number: Any, may_fuse: bool = True) -> Step:
     step = make_step(model, data, number)
-    step.learner = dataclasses.replace(step.learner, may_fuse=may_fuse)
+    step.classifier = dataclasses.replace(step.classifier, may_fuse=may_fuse)
     step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
     return step
 
@@ -82,7 +82,7 @@ def training_pass(
     branches = tying.branches_of(model, domains)
     with routing(branches, record_gates=is_gated) as gates:
         gates.remix = tying.mixture_of(model, step)
-        logits, penalties = step.learner.training_logits(images)
+        logits, penalties = step.classifier.training_logits(images)
     if not is_gated:  # Frozen gates may have run, and have nothing to learn.
         gates.gate_logits.clear()
     return logits, penalties, gates
@@ -115,7 +115,7 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
     """Scores the real model, gates and all, clean and under the same attacks every epoch."""
     step = make_step(model, data, -1)
     # Validation is too short to repay XLA's compilation.
-    step.learner = dataclasses.replace(step.learner, may_fuse=False)
+    step.classifier = dataclasses.replace(step.classifier, may_fuse=False)
     logits = {"clean": step.logits(step.images)}
     for norm in model.threat.norms if model.method.attacks_in_validation else ():
         logits[norm] = step.logits(step.run(PGD(norm, 0, steps=VALIDATION_STEPS, early_stop=True)))
@@ -129,7 +129,7 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
         answers = _split(step.logits(ops.concatenate(versions)), len(versions))
         survivals = [clean, *(is_right(batch, step.labels) for batch in answers)]
         hits["one_step"] = ops.min(ops.stack(survivals), axis=0)
-    loss = step.total_loss(losses, step.learner.penalties)
+    loss = step.total_loss(losses, step.classifier.penalties)
     return _logs(model, data, step, loss, [Hits(*each) for each in hits.items()], logits["clean"])
 
 
@@ -159,19 +159,19 @@ def make_step(model: Any, data: Any, number: Any) -> Step:
         with backend.eagerly():
             model.build(tuple(images.shape))
     seed = backend.fold_seed(model.seed % 2**31, ops.convert_to_tensor(number))
-    adapter, loss = model.adapter, objective.only_item(model.example_loss(), "loss")
-    objective.require_unrounded(labels, adapter, loss)
+    classifier, loss = model.attacked, objective.only_item(model.example_loss(), "loss")
+    objective.require_unrounded(labels, classifier, loss)
     classes = objective.class_numbers(labels, model.num_classes)
     weights = 1.0 if weights is None else ops.reshape(ops.cast(weights, "float32"), (-1,))
     return Step(
         images=images,
         labels=classes,
         threat=model.threat,
-        loss=lambda logits: objective.example_losses(loss, labels, logits, adapter),
+        loss=lambda logits: objective.example_losses(loss, labels, logits, classifier),
         warmup=1.0,
         memory=model.memory,
         method=model.method,
-        learner=Learner(model.classifier, tuple(images.shape[1:]), adapter),
+        classifier=TrainingClassifier(classifier, tuple(images.shape[1:])),
         weights=model.loss_weight * objective.reduced_weights(loss, weights, classes),
         seed=backend.fold_seed(seed, backend.replica_index()),
     )
@@ -212,7 +212,9 @@ def _logs(
     for name, values, counted in hits:
         model.accuracies[name].update_state(values, counted)
     _, labels, weights = unpacked(data)
-    outputs = ops.reshape(model.adapter.own_outputs(logits), (-1, *model.adapter.output_type.shape))
+    outputs = ops.reshape(
+        model.attacked.own_outputs(logits), (-1, *model.attacked.output_type.shape)
+    )
     results = model.compute_metrics(step.images, labels, outputs, weights)
     used = {hit.name for hit in hits}
     unused = {metric.name for name, metric in model.accuracies.items() if name not in used}

@@ -14,7 +14,7 @@ _ACTIVATIONS = (layers.Activation, layers.Softmax)
 
 
 def with_new_last_layer(model: keras.Model, num_classes: int) -> keras.Model:
-    """A copy that returns `num_classes` logits, from a last layer that is drawn anew."""
+    """A copy that returns `num_classes` logits, from a new, untrained last layer."""
     leaves = _leaves(model)
     last = max((at for at, layer in enumerate(leaves) if layer.weights), default=None)
     refusal = InputError(

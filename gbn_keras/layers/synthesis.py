@@ -10,11 +10,12 @@ from keras import layers, ops
 
 from gbn_core.errors import InputError, require_count
 from gbn_keras import backend
+from gbn_keras.adam import adam_direction, fresh_adam
 from gbn_keras.backend import Tensor
 
 SIDE, LATENTS = 28, 8
-# Of the search: Adam's rate and decays, and the radius within which a latent stays.
-RATE, DECAYS, RADIUS = 0.05, (0.9, 0.999), 5.0
+# Of the search: Adam's rate, and the radius within which a latent stays.
+RATE, RADIUS = 0.05, 5.0
 DECODED_AT_ONCE = 500
 
 
@@ -57,16 +58,14 @@ class Synthesis(keras.Layer):
 
     def _refined(self, images: Tensor, start: Tensor) -> Tensor:
         def advance(loop: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            count, latents, mean, square = loop
+            count, latents, adam = loop
             slope, _ = backend.input_gradient(lambda z: (self._misfits(images, z), ()), latents)
-            mean = DECAYS[0] * mean + (1 - DECAYS[0]) * slope
-            square = DECAYS[1] * square + (1 - DECAYS[1]) * ops.square(slope)
-            first, second = (1 - ops.power(decay, count + 1) for decay in DECAYS)
-            latents -= RATE * mean / first / (ops.sqrt(square / second) + 1e-8)
+            direction, adam = adam_direction(adam, slope, epsilon=1e-8)
+            latents -= RATE * direction
             length = ops.sqrt(ops.sum(ops.square(latents), axis=-1, keepdims=True))
-            return count + 1, latents * RADIUS / ops.maximum(length, RADIUS), mean, square
+            return count + 1, latents * RADIUS / ops.maximum(length, RADIUS), adam
 
-        state = (0.0, start, 0 * start, 0 * start)
+        state = (0.0, start, fresh_adam(start))
         found = backend.while_loop(lambda loop: loop[0] < self.steps, advance, state)[1]
         return ops.stop_gradient(found)
 
@@ -123,8 +122,8 @@ class _Starts:
 
 def _decoded(decoder: keras.Model, latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Flat images, and the part of their loss that does not depend on the image to explain."""
-    pieces = np.array_split(latents, math.ceil(len(latents) / DECODED_AT_ONCE))
-    flat = np.concatenate([np.reshape(decoder(each), (len(each), -1)) for each in pieces])
+    batches = np.array_split(latents, math.ceil(len(latents) / DECODED_AT_ONCE))
+    flat = np.concatenate([np.reshape(decoder(each), (len(each), -1)) for each in batches])
     return flat, np.square(flat).sum(1) + np.square(latents).sum(1) / 2
 
 

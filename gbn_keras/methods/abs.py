@@ -41,5 +41,5 @@ class ABS(Method):
 
     def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
         noise = backend.normal((ops.shape(step.labels)[0], LATENTS), step.fresh_seed())
-        images = ops.reshape(step.images, (-1, *step.learner.classifier.input_shape[1:]))
-        return step.learner.classifier.layers[-1].training_losses(images, step.labels, noise)
+        images = ops.reshape(step.images, (-1, *step.classifier.model.input_shape[1:]))
+        return step.classifier.model.layers[-1].training_losses(images, step.labels, noise)

@@ -12,8 +12,7 @@ from gbn_core.layout import fits
 from gbn_keras import backend
 from gbn_keras.attacks.losses import margin
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.adapter import Adapter
-from gbn_keras.calling.source import answer_from
+from gbn_keras.calling.classifier import Classifier
 from gbn_keras.gradients.ascent import ascent
 from gbn_keras.inputs import expected_shape
 from gbn_keras.methods.base import Examples, Method
@@ -53,8 +52,8 @@ class PAT(Method):
         images = ops.reshape(step.images, (-1, step.pixels))
 
         def perceive(point: Tensor) -> tuple[Tensor, Tensor]:
-            shaped = ops.reshape(point, (-1, *step.learner.image_shape))
-            maps, logits = step.memory.perceive(step.learner.adapter, shaped)
+            shaped = ops.reshape(point, (-1, *step.classifier.image_shape))
+            maps, logits = step.memory.perceive(step.classifier.base, shaped)
             return lpips_embedding(maps), logits
 
         anchor, clean_logits = perceive(images)
@@ -110,14 +109,14 @@ class Perception(Memory):
             )
         tapped = _tapped(classifier) if feature_model is None else None
 
-        def perceive(adapter: Adapter, images: Tensor) -> tuple[list[Tensor], Tensor]:
+        def perceive(base: Classifier, images: Tensor) -> tuple[list[Tensor], Tensor]:
             if tapped is None:
                 maps = keras.tree.flatten(self.feature_model(images, training=False))
-                return maps, adapter.logits(images)
-            maps, outputs = tapped(adapter.inputs(images, ops), training=False)
+                return maps, base.logits(images)
+            maps, outputs = tapped(base.inputs(images, ops), training=False)
             if len(classifier.outputs) > 1:
-                return maps, adapter.logits(images)
-            return maps, adapter.logits_of(answer_from(outputs, adapter.query()))
+                return maps, base.logits(images)
+            return maps, base.logits_of(outputs)
 
         self.perceive = perceive
 

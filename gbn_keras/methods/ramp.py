@@ -99,12 +99,12 @@ class CleanWeights(Memory):
 
         def clean_loss(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             state = [
-                (each, ops.copy(each)) for each in step.learner.classifier.non_trainable_variables
+                (each, ops.copy(each)) for each in step.classifier.model.non_trainable_variables
             ]
             state += [(weight, value) for (weight, _), value in zip(learned, values, strict=True)]
             state += [(weight, ops.copy(clean_weight)) for weight, clean_weight in moving]
             with keras.StatelessScope(state, collect_losses=True) as scope:
-                logits, penalties = step.learner.training_logits(step.images)
+                logits, penalties = step.classifier.training_logits(step.images)
                 loss = step.total_loss(step.loss(logits), penalties)
             return own.scale_loss(loss), [scope.get_current_value(weight) for weight, _ in moving]
 

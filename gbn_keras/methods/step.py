@@ -18,8 +18,8 @@ from gbn_keras.attacks.losses import UNTARGETED
 from gbn_keras.attacks.objectives import Aim, Objective, target_lead
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients import Exact
-from gbn_keras.methods.learner import Learner
 from gbn_keras.methods.memory import Memory
+from gbn_keras.methods.training_classifier import TrainingClassifier
 from gbn_keras.threat import ThreatModel
 
 
@@ -51,7 +51,7 @@ class Step:
     warmup: Tensor
     memory: Memory
     method: AttackSettings
-    learner: Learner
+    classifier: TrainingClassifier
     weights: Tensor
     seed: Tensor
     draws: int = 0
@@ -84,12 +84,12 @@ class Step:
 
     def logits(self, images: Tensor, domain: int | None = None) -> Tensor:
         """Inference-mode logits, through one branch or by default through the gates."""
-        return self.learner.through(domain).logits(images)
+        return self.classifier.through(domain).logits(images)
 
     def gradient(self, points: Tensor, domain: int | Tensor | None = None) -> Tensor:
         """The inference-mode direction in which flattened `points` raise the cross-entropy."""
         objective = Objective(target_lead, Aim(self.labels, self.labels * 0 + UNTARGETED))
-        return finite(self.learner.through(domain).climb(Exact(), objective, points).gradient)
+        return finite(self.classifier.through(domain).climb(Exact(), objective, points).gradient)
 
     def problem(self, norm: str) -> Problem:
         flat = ops.reshape(self.images, (-1, self.pixels))
@@ -101,10 +101,10 @@ class Step:
 
     @property
     def pixels(self) -> int:
-        return math.prod(self.learner.image_shape)
+        return math.prod(self.classifier.image_shape)
 
     def as_images(self, points: Tensor) -> Tensor:
-        return ops.stop_gradient(ops.reshape(points, (-1, *self.learner.image_shape)))
+        return ops.stop_gradient(ops.reshape(points, (-1, *self.classifier.image_shape)))
 
     def attack(
         self,
@@ -129,7 +129,7 @@ class Step:
         Of an attack's branches, temperatures or target classes, each image draws one.
         """
         self._require_usable(attack, domain)
-        model, domains = self.learner.through(domain), self.method.num_domains(self.threat)
+        model, domains = self.classifier.through(domain), self.method.num_domains(self.threat)
         if attack.gradient != Exact() or attack.access == "gate-aware":
             # The fused program knows the layers' plain inference alone.
             model = dataclasses.replace(model, may_fuse=False)

@@ -95,7 +95,7 @@ def run_pipeline(
         f"It trains on {len(train):,} of the training images, and validates on "
         f"{len(validation):,} others."
     )
-    if start is not None and (guesses := describe_guesses(model.adapter.summary())):
+    if start is not None and (guesses := describe_guesses(model.attacked.summary())):
         cluster.say(guesses)
     if start is not None and assembly.has_other_classes(start, data):
         cluster.say("The data has other classes than the model, which gets a new last layer.")

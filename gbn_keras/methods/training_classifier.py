@@ -1,10 +1,10 @@
-"""The classifier in its training precision, as the network that attacks take."""
+"""The classifier as a training step calls it: through one branch, and on rewritten copies."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -14,6 +14,7 @@ from gbn_keras.attacks.gradient import Slope
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
+from gbn_keras.calling.keras_model import KerasSource
 from gbn_keras.gradients import Gradient
 from gbn_keras.layers.routing import routing
 from gbn_keras.rewriting import Rule, inference_rules, rewrite, training_rules
@@ -28,57 +29,65 @@ def _batch_last_rules() -> list[Rule]:
 
 
 @dataclass(frozen=True)
-class Learner:
-    classifier: keras.Model
+class TrainingClassifier:
+    """Lasts for one trace of a step.
+
+    Attributes:
+        base: Calls the model as it is, in its training precision.
+        image_shape: Of this batch, as a model may take several.
+        may_fuse: Whether the step runs often enough to repay XLA's compilation.
+        domain: The branch that inference goes through. By default the gates choose.
+    """
+
+    base: Classifier
     image_shape: tuple[int, ...]
-    adapter: Classifier
     may_fuse: bool = True
     domain: int | Tensor | None = None
     is_fused: bool = False
+    copies: dict[Hashable, keras.Model] = field(default_factory=dict)
     # XLA takes seconds to compile, so the norms and branches share one program.
     programs: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
-    copies: dict[Hashable, "Learner"] = field(default_factory=dict)
 
-    def on(self, model: keras.Model) -> "Learner":
-        """The same, calling a rewritten copy of the model."""
-        return Learner(model, self.image_shape, self.adapter.through(model), self.may_fuse)
-
-    def _rewritten(self, rules: Callable[[], list[Rule]]) -> "Learner":
-        """Once for each trace. An eager step would spend more on copying than it saves."""
-        if rules not in self.copies:
-            chosen = rules() if backend.is_tracing(()) else []
-            self.copies[rules] = self.on(rewrite(self.classifier, chosen))
-        return self.copies[rules]
-
-    def training_logits(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The logits of a pass that moves the statistics, and the layers' penalties."""
-        fast = self._rewritten(training_rules)
-        return fast.forward(images, training=True), fast.classifier.losses
+    @property
+    def model(self) -> keras.Model:
+        assert isinstance(self.base.source, KerasSource)
+        return self.base.source.model
 
     @property
     def penalties(self) -> list[Tensor]:
         """The layers' own losses, in the last call of `logits`."""
-        return self._rewritten(inference_rules).classifier.losses
+        return self._rewritten(inference_rules).losses
 
-    def through(self, domain: int | Tensor | None) -> "Learner":
+    def through(self, domain: int | Tensor | None) -> Self:
         return dataclasses.replace(self, domain=domain)
 
-    def forward(self, images: Tensor, training: bool) -> Tensor:
-        return self.adapter.logits(ops.reshape(images, (-1, *self.image_shape)), training)
-
     def logits(self, images: Tensor) -> Tensor:
+        """In inference mode. They give the weights no gradient to rely on."""
         # Without a branch of its own, a gate-aware attack's routing must reach the layers.
         branch = contextlib.nullcontext() if self.domain is None else routing(self.domain)
         fast = self._rewritten(_batch_last_rules if self.is_fused else inference_rules)
         with branch:
-            return fast.forward(images, training=False)
+            return self._logits(fast, images, training=False)
+
+    def training_logits(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The logits of a pass that moves the statistics, and the layers' penalties."""
+        fast = self._rewritten(training_rules)
+        return self._logits(fast, images, training=True), fast.losses
+
+    def _logits(self, copy: keras.Model, images: Tensor, training: bool) -> Tensor:
+        shaped = ops.reshape(images, (-1, *self.image_shape))
+        return self.base.through(copy).logits(shaped, training)
+
+    def _rewritten(self, rules: Callable[[], list[Rule]]) -> keras.Model:
+        if rules not in self.copies:
+            # An eager step would spend more on copying than it saves.
+            self.copies[rules] = rewrite(self.model, rules() if backend.is_tracing(()) else [])
+        return self.copies[rules]
 
     def climb(self, gradient: Gradient, objective: Objective, point: Tensor) -> Slope:
         uses_gates = self.domain is None
         is_fused = (
-            self.may_fuse
-            and backend.is_tracing(point)
-            and suits_batch_last(self.classifier, uses_gates)
+            self.may_fuse and backend.is_tracing(point) and suits_batch_last(self.model, uses_gates)
         )
         loss, data = objective
 
