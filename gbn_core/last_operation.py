@@ -1,4 +1,4 @@
-"""Reads how an output is computed from the end of a graph: TensorFlow's, ONNX's or PyTorch's."""
+"""Reads how an output is computed from the end of a graph: in any of the frameworks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal

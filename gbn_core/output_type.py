@@ -131,8 +131,8 @@ def guess_returns(
             return "probabilities"
         seen = np.concatenate([outputs, far()])
         # Outputs that never move, as behind a kernel of zeros, show no bound.
-        is_constant = bool((seen == seen[0]).all())
-        return "probabilities" if _is_bounded(seen) and not is_constant else "logits"
+        shows_bound = last_operation() == "blend" or not (seen == seen[0]).all()
+        return "probabilities" if _is_bounded(seen) and shows_bound else "logits"
     is_log = not (outputs > _ROUNDING).any() and sums_to_one(np.exp(outputs))
     return "log-probabilities" if is_log else "logits"
 

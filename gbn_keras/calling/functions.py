@@ -12,7 +12,7 @@ from gbn_core.last_operation import LastOperation
 from gbn_core.source import named_outputs
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling import tensorflow_graph
+from gbn_keras.calling import graphs
 from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from
 
 ONLY_QUERIED = "it can only be queried"
@@ -78,7 +78,7 @@ class FunctionSource(TensorSource):
         query = Query(output, 0)
         if self.gradient_obstacle(inputs, query):
             return "unknown"
-        return tensorflow_graph.last_operation(lambda x: self.call(x, query).values, inputs)
+        return graphs.last_operation(lambda x: self.call(x, query).values, inputs)
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         return super().gradient_obstacle(inputs, query) if self._takes_tensors else ONLY_QUERIED

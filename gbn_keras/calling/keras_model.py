@@ -10,7 +10,7 @@ from gbn_core.last_operation import LastOperation
 from gbn_core.layout import MOST_COLOUR_CHANNELS
 from gbn_core.source import Shape, named_outputs
 from gbn_keras.backend import Tensor
-from gbn_keras.calling import tensorflow_graph
+from gbn_keras.calling import graphs
 from gbn_keras.calling.source import (
     Answer,
     Query,
@@ -84,9 +84,7 @@ class KerasSource(TensorSource):
         return answer_from(self._outputs(inputs, query.training)[query.output], query)
 
     def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
-        return tensorflow_graph.last_operation(
-            lambda x: self._outputs(x, training=False)[output], inputs
-        )
+        return graphs.last_operation(lambda x: self._outputs(x, training=False)[output], inputs)
 
     def digest(self) -> str:
         return digest_of(self.model.get_weights())

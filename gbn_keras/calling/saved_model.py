@@ -12,7 +12,7 @@ from gbn_core.errors import InputError
 from gbn_core.last_operation import LastOperation
 from gbn_core.metadata import SAVED_MODEL_FILE, Metadata, names_a_gate
 from gbn_keras.backend import private
-from gbn_keras.calling import tensorflow_graph
+from gbn_keras.calling import graphs
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
 
@@ -90,13 +90,11 @@ class SavedModelSource(TensorSource):
     def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
         if self._flat is None or keras.backend.backend() != "tensorflow":
             return "unknown"
-        return tensorflow_graph.last_operation_between(
-            self._flat.inputs[0], self._flat_output(output)
-        )
+        return graphs.last_operation_between(self._flat.inputs[0], self._flat_output(output))
 
     def _scores(self, output: str) -> Any:
         with self._flat.graph.as_default():
-            scores = tensorflow_graph.scores_behind(self._flat_output(output))
+            scores = graphs.scores_behind(self._flat_output(output))
         return None if scores is None else private.pruned(self._flat, scores)
 
     def digest(self) -> str:

@@ -10,7 +10,7 @@ from gbn_core.errors import brief
 from gbn_core.source import Source
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling import tensorflow_graph
+from gbn_keras.calling import graphs
 from gbn_keras.gradients import Gradient
 
 
@@ -90,7 +90,7 @@ class TensorSource(Source):
 
 
 def answer_from(outputs: Tensor, query: Query) -> Answer:
-    scores = tensorflow_graph.scores_behind(outputs) if query.wants_scores else None
+    scores = graphs.scores_behind(outputs) if query.wants_scores else None
     return Answer(outputs) if scores is None else Answer(scores, True)
 
 

@@ -1,9 +1,9 @@
-"""What the kinds of gradient do on JAX, which cannot show a model's graph."""
+"""What the kinds of gradient do on JAX, and what is read from a model's graph there."""
 
 import keras
 import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 
 import gbn_keras as gbn
 from gbn_keras import gradients
@@ -39,6 +39,25 @@ def test_averaging_draws_anew_for_each_sample():
     kind = gradients.Averaged(samples=4)
     found = kind(classifier, first_logit, POINTS, LABELS).sampled_logits
     assert len({*found[:, 0, 0], *kind.sampled_logits(classifier, POINTS)[:, 0, 0]}) == 8
+
+
+@pytest.mark.parametrize(
+    ("width", "last", "returns", "sums_to_one"),
+    [
+        (1, None, "logits", False),
+        (1, "sigmoid", "probabilities", False),
+        (2, "sigmoid", "probabilities", False),
+        (3, None, "logits", False),
+        (3, "softmax", "probabilities", True),
+        (3, lambda z: ops.sigmoid(z) / 2 + ops.sigmoid(2 * z) / 2, "probabilities", False),
+    ],
+)
+def test_a_last_kernel_of_zeros_does_not_hide_the_output_type(width, last, returns, sums_to_one):
+    head = layers.Dense(width, last, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), head])
+    found = classifier_of(model, IMAGES).output_type
+    assert (found.returns, found.sums_to_one) == (returns, sums_to_one)
+    assert found.is_activation == isinstance(last, str)
 
 
 def test_a_last_kernel_of_zeros_learns():
