@@ -5,7 +5,7 @@ from gbn_core.environment import set_tensorflow_defaults
 set_tensorflow_defaults()
 
 from gbn_core.errors import InputError
-from gbn_keras import analysis, attacks, export, methods, models
+from gbn_keras import analysis, attacks, export, gradients, methods, models
 from gbn_keras.calling.functions import BlackBox
 from gbn_keras.calling.wrapped import wrap
 from gbn_keras.evaluation.evaluate import evaluate
@@ -34,6 +34,7 @@ __all__ = [
     "convert",
     "evaluate",
     "export",
+    "gradients",
     "methods",
     "models",
     "routing",

@@ -196,5 +196,5 @@ def _reporting_on_tensorflow(machines: int) -> Iterator[None]:
             raise
         raise Failure(
             f"The machines lost step ({type(error).__name__}: {brief(error)}). If one has "
-            "stopped, start them all again with --resume."
+            "stopped, start them all again; gbn-train needs --resume."
         ) from error
