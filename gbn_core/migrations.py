@@ -4,11 +4,16 @@ The rest of the code reads and writes today's formats alone, and calls this wher
 """
 
 import enum
-from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
+
 from gbn_core.errors import InputError
+from gbn_core.names import NORMS
 from gbn_core.pixels import FULL_DECODE_CROP
 
 
@@ -160,3 +165,75 @@ def current_checkpoint(
     for part, own in keys.items():
         optional.difference_update(variables_in_older_files(part, own))
     return dict.fromkeys(optional) | dict(arrays)
+
+
+# Reports, and the folders of evaluations. An older record needs nothing: its examples count under
+# any suite, and its attempts have keys that no attack of today asks for.
+
+_ADDED_TO_REPORTS: dict[str, Any] = {
+    "eight_bit": False,
+    "is_complete": True,
+    "untried": [],
+    "unattacked": 0,
+    "classes": [],
+    "weights": None,
+    "test_examples": None,
+    "test_clean": None,
+    "test_balanced_clean": None,
+}
+_UNREADABLE = (OSError, zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError, IndexError)
+
+
+def current_report(report: Mapping[str, Any]) -> dict[str, Any]:
+    """A `report.json` with today's keys. It keeps its suite's version, so figures do not mix."""
+    report = {**_ADDED_TO_REPORTS, **report}
+    untried = [{"lacking": "time", **each} for each in report["untried"]]
+    return report | {"suite": current_value("suite", report.get("suite")), "untried": untried}
+
+
+def data_rules_of_evaluation(settings: Mapping[str, Any]) -> int:
+    """The rules that chose the images of a `settings.json`. The first ones had no number."""
+    return settings.get("data_rules") or 1
+
+
+def differences_without_record(
+    settings: Mapping[str, Any], model_digest: str, data_digest: Callable[[], str]
+) -> list[str]:
+    """How the work differs from that in a folder of the first release, which kept no record."""
+    if "release" not in settings:
+        return []
+    given = {"model": model_digest, "data": data_digest()}
+    return [key for key, digest in given.items() if settings.get(key) != digest]
+
+
+def examples_outside_record(folder: Path) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
+    """The norm, the attack, the rows and the flat images of what the first release left there.
+
+    None is to be trusted. A damaged file is passed over, since its images are attacked anew.
+    """
+    for path in sorted(folder.glob("evaluation/*.npz")):
+        # An unfinished evaluation had a file for each batch: NORM-STAGE-NUMBER-DIGEST-START.
+        norm, _, stage = path.stem.rsplit("-", 3)[0].partition("-")
+        if norm in NORMS and (found := _arrays(path, f"{path.stem}/rows", f"{path.stem}/images")):
+            yield norm, stage, *found
+    for path in sorted(folder.glob("earlier-*/adversarial.npz")):
+        for norm in NORMS:
+            if found := _arrays(path, f"{norm}_broken", norm):
+                is_broken, images = found
+                rows = np.flatnonzero(is_broken)
+                yield norm, "earlier", rows, images.reshape(len(images), -1)[rows]
+
+
+def remove_batch_files(folder: Path) -> None:
+    """Those of the first release's unfinished evaluation, once the record holds their examples."""
+    shutil.rmtree(folder / "evaluation", ignore_errors=True)
+
+
+def _arrays(path: Path, first: str, second: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Two arrays of one length, if the file has them."""
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            pair = arrays[first], arrays[second]
+        return pair if 0 < len(pair[0]) == len(pair[1]) else None
+    except _UNREADABLE:
+        return None

@@ -8,18 +8,19 @@ from keras import layers, ops
 from scipy import stats
 
 import gbn_keras as gbn
+from gbn_core import names
 from gbn_keras import attacks
 from gbn_keras.attacks.base import Outcome
-from gbn_keras.calling.classifier import victim_of
+from gbn_keras.calling.wrapped import classifier_of
 from gbn_keras.evaluation import suites
 from gbn_keras.evaluation.suites import Stage, Suite
+from gbn_keras.gradients import SoftenedActivations
 from tests.helpers import (
     SHAPE,
     batch,
     classes,
     dense_net,
     flat_weights,
-    gated_net,
     lengths,
     switch_model,
 )
@@ -32,6 +33,12 @@ LINF = gbn.ThreatModel(linf=0.05)
 def net():
     model, (images, _) = dense_net(), batch(48)
     return model, images, classes(model, images)
+
+
+@pytest.fixture(scope="module")
+def wrapped(net):
+    """A wrap keeps its traces from one evaluation to the next."""
+    return gbn.wrap(net[0]), *net[1:]
 
 
 @pytest.fixture(scope="module")
@@ -52,18 +59,26 @@ def mentions(lines, words):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scripted(attacks.Attack):
     change: object
+    label: str
 
-    def cost(self, victim):
+    def settings(self):
+        return {"label": self.label}
+
+    def cost(self, classifier):
         return 1
 
-    def run(self, victim, images, labels, on_progress):
+    def run(self, classifier, images, labels, on_progress, hints):
         return Outcome(self.change(images.copy()))
 
 
 def scripted(monkeypatch, changes, is_cascade=True, most_examples=None):
-    def stages(norm, radius, victim):
+    def stages(norm, radius, traits):
         return [
-            Stage(name, (Scripted(norm, radius, change=change),), (most_examples or {}).get(name))
+            Stage(
+                name,
+                (Scripted(norm, radius, change=change, label=name),),
+                most_examples=(most_examples or {}).get(name),
+            )
             for name, change in changes[norm].items()
         ]
 
@@ -106,7 +121,7 @@ def test_an_invalid_example_is_no_success(monkeypatch, value, radius):
     assert gbn.evaluate(*threshold_problem(), gbn.ThreatModel(linf=radius), "scripted").union == 1
 
 
-def test_without_a_cascade_each_attack_meets_every_image(monkeypatch):
+def test_without_a_cascade_each_attack_gets_every_image(monkeypatch):
     changes = {
         "a": push(lambda n: n % 2 == 0),
         "b": push(lambda n: n < 3),
@@ -120,7 +135,7 @@ def test_without_a_cascade_each_attack_meets_every_image(monkeypatch):
     assert report.union == 0.3
     assert (summary["fully_attacked"]["examples"], summary["fully_attacked"]["union"]) == (4, 0)
     assert mentions(report.notes, "only the first 4 of 10")
-    printed = " ".join(str(dataclasses.replace(report, suite="paper")).split())
+    printed = " ".join(str(report).split())
     assert "linf slow 75.0% on 4 images all attacks 0.0% on 4 images" in printed
     assert summary["union_interval"] == pytest.approx(
         [stats.beta.ppf(0.025, 3, 8), stats.beta.ppf(0.975, 4, 7)]
@@ -138,37 +153,61 @@ def test_standard_is_sound_and_tight_on_a_linear_model(norm):
     assert inside.warnings == []
 
 
-def test_the_suites_hold_the_attacks_that_they_promise():
-    gated = gated_net()
-    victim = victim_of(gated, SHAPE)
+def stages_of(suite, norm):
+    return suites.SUITES[suite].stages(norm, 0.3, suites.Traits(False, True, False))
 
-    def names(suite, norm):
-        return [stage.name for stage in suites.SUITES[suite].stages(norm, 0.3, victim)]
+
+def test_the_suites_are_those_that_the_commands_offer():
+    assert tuple(suites.SUITES) == names.SUITES
+
+
+def test_the_papers_suite_holds_the_papers_attacks():
+    def named(suite, norm):
+        return [stage.name for stage in stages_of(suite, norm)]
 
     gate_aware = {"forced-branch", "gate-fooling"}
-    assert set(names("paper", "l1")) == {"pgd", "bba"} | gate_aware
-    assert set(names("paper", "l2")) == {"pgd", "cw", "gaussian-noise", "boundary"} | gate_aware
-    assert {"fgsm", "mi-fgsm", "spsa", "nattack", "autoattack"} < set(names("paper", "linf"))
-    assert names("paper-full", "l2") == names("paper", "l2")
-    assert not any(
-        each.most_examples for each in suites.SUITES["paper-full"].stages("l2", 2, victim)
-    )
-    for norm in ("l1", "l2", "linf"):
-        assert {
-            "apgd-ce",
-            "apgd-t",
-            "fab-t",
-            "square",
-            "steering",
-            "soft-gates",
-            "fmn",
-        } | gate_aware < set(names("standard-4", norm))
-    assert names("standard-4", "linf")[-3:] == ["gate-evasion-weights", "square-long", "fmn"]
-    for norm in ("l1", "l2"):
-        assert names("standard-4", norm)[-2:] == ["fmn", "soft-gates-fmn"]
-    victim = victim_of(dense_net(), SHAPE)
-    assert "square-long" not in names("standard-4", "linf")
-    assert "fmn" in names("standard-4", "l2")
+    assert set(named("paper", "l1")) == {"pgd", "bba"} | gate_aware
+    assert set(named("paper", "l2")) == {"pgd", "cw", "gaussian-noise", "boundary"} | gate_aware
+    assert {"fgsm", "mi-fgsm", "spsa", "nattack", "autoattack"} < set(named("paper", "linf"))
+    assert named("paper-full", "l2") == named("paper", "l2")
+    assert not any(each.most_examples for each in stages_of("paper-full", "l2"))
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
+def test_standard_begins_as_quick_and_holds_autoattacks_apgd(norm):
+    standard, quick = stages_of("standard", norm), stages_of("quick", norm)
+    assert standard[: len(quick) - 1] == quick[:-1]
+    assert standard[-4:-2] == stages_of("autoattack", norm)[:2]
+    # The record knows work by its settings, so a stage that repeated another's would do nothing.
+    assert len({stage.attacks for stage in standard}) == len(standard)
+
+
+def test_standard_ends_with_apgd_on_every_survivor(wrapped):
+    report = gbn.evaluate(*wrapped, LINF)
+    rows = {row.name: row for row in report.attacks}
+    survivors = report.survives["linf"].sum()
+    assert rows["apgd-ce"].attacked == rows["apgd-t"].attacked == survivors > 6
+    assert rows["square"].attacked == 6 and report.is_complete
+
+
+def test_a_rows_name_changes_no_figure(wrapped, monkeypatch):
+    def found(name, seed=0):
+        stage = Stage(name, (attacks.PGD("linf", 0.05, steps=2, step_size=0.02),))
+        monkeypatch.setitem(suites.SUITES, "one", Suite(1, lambda *_: [stage]))
+        return gbn.evaluate(*wrapped, LINF, "one", seed=seed).adversarial["linf"]
+
+    first = found("a")
+    assert (first == found("b")).all() and (first != found("a", seed=1)).any()
+
+
+def test_a_gradient_that_the_backend_lacks_is_untried(wrapped, monkeypatch):
+    monkeypatch.setattr(SoftenedActivations, "obstacle", lambda *_: "it needs another backend")
+    report = gbn.evaluate(*wrapped, LINF, "quick")
+    assert {(each["name"], each["lacking"]) for each in report.untried} == {
+        (name, "gradient") for name in ("softened", "softened-wide", "softened-noise")
+    }
+    assert not report.is_complete and mentions(report.warnings, "it needs another backend")
+    assert not mentions([row.name for row in report.attacks], "softened")
 
 
 def test_examples_stay_wrong_and_in_the_ball_at_another_batch_size(net, baseline):
@@ -178,8 +217,8 @@ def test_examples_stay_wrong_and_in_the_ball_at_another_batch_size(net, baseline
     assert ((model.predict(found, batch_size=5, verbose=0).argmax(1) != labels) == broken).all()
 
 
-def test_every_form_of_label_and_image_gives_the_same_report(net):
-    model, images, _ = net
+def test_every_form_of_label_and_image_gives_the_same_report(wrapped):
+    model, images, _ = wrapped
     as_bytes = (images * 255).round().astype("uint8")
     labels = classes(model, as_bytes / np.float32(255))
     forms = [labels[:, None], np.eye(3)[labels], labels.astype("uint8"), list(labels)]
@@ -266,7 +305,7 @@ def test_a_black_box_attack_that_beats_gradients_is_reported(net):
     model = keras.Sequential(
         [keras.Input(SHAPE), layers.Lambda(lambda x: ops.round(x * 50) / 50), net[0]]
     )
-    report = gbn.evaluate(model, net[1], classes(model, net[1]), LINF, "standard-4")
+    report = gbn.evaluate(model, net[1], classes(model, net[1]), LINF, "autoattack")
     assert mentions(report.warnings, "Black-box beats white-box")
 
 
@@ -278,7 +317,7 @@ def test_one_step_that_beats_many_is_reported(monkeypatch):
     assert mentions(report.warnings, "One step beats many: a single gradient step broke 4 images")
 
 
-def test_hard_gates_fall_to_gate_aware_attacks_and_nothing_is_changed():
+def test_hard_gates_are_broken_by_gate_aware_attacks_and_nothing_is_changed():
     model, images, labels = switch_model("hard")
     weights, outputs = flat_weights(model), model.predict(images, verbose=0)
     report = gbn.evaluate(model, images, labels, gbn.ThreatModel(linf=0.1), "quick")
@@ -317,7 +356,7 @@ def test_a_mixed_precision_model_is_judged_in_float32(net, baseline):
     assert mixed.layers[1].compute_dtype == "bfloat16"
 
 
-def test_a_black_box_is_judged_on_its_twins_examples(net):
+def test_a_black_box_is_judged_on_its_source_models_examples(net):
     model, images, labels = net
     box = gbn.BlackBox(lambda batch: np.array(model(batch)))
     alone = gbn.evaluate(box, images, labels, LINF, "quick")
@@ -331,7 +370,7 @@ def test_a_black_box_is_judged_on_its_twins_examples(net):
         gbn.evaluate(box, images, labels, LINF, "pgd")
 
 
-def test_a_twin_must_agree_in_its_logits_not_just_its_labels(net):
+def test_a_source_model_must_agree_in_its_logits_not_just_its_labels(net):
     box = gbn.BlackBox(lambda batch: np.array(net[0](batch)))
     with pytest.raises(gbn.InputError, match="twin is another model"):
         gbn.evaluate(box, *net[1:], LINF, "none", twin=after(lambda z: 2 * z, net[0]))
@@ -353,7 +392,7 @@ def test_saturated_sigmoids_are_judged_by_their_logits(net, baseline):
 )
 def test_one_output_is_told_from_its_values_where_the_graph_is_silent(last, kind):
     model = after(last, linear_classifier(np.ones((20, 1)), np.array([-10]), SHAPE))
-    assert victim_of(model, SHAPE).real.reading.returns == kind
+    assert classifier_of(model, batch()[0]).output_type.returns == kind
 
 
 def test_a_changed_attribute_is_not_attacked_through_a_stale_trace(net, baseline):

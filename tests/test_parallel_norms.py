@@ -7,7 +7,7 @@ import pytest
 
 import gbn_keras as gbn
 from gbn_keras import backend
-from gbn_keras.evaluation.journal import InTurn
+from gbn_keras.evaluation.jobs import Job
 from tests.helpers import THREAT, batch, classes, dense_net, gated_net, switch_model
 
 
@@ -20,17 +20,17 @@ def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
         gbn.ThreatModel(l2=0.4, linf=0.1),
         "pgd",
     )
-    threads = set()
+    threads, run = set(), Job.run
 
     def report(has_spare_cores):
         monkeypatch.setattr(backend, "has_spare_cores", lambda: has_spare_cores)
-        return gbn.evaluate(*task, journal=Watchful())
+        return gbn.evaluate(*task)
 
-    class Watchful(InTurn):
-        def findings(self, jobs):
-            threads.add(threading.get_ident())
-            return super().findings(jobs)
+    def watched(job, *arguments):
+        threads.add(threading.get_ident())
+        return run(job, *arguments)
 
+    monkeypatch.setattr(Job, "run", watched)
     together, in_turn = report(True), report(False)
     assert len(threads) == 3
     assert 0 < in_turn.union < 1 and together.to_dict() == in_turn.to_dict()
@@ -51,15 +51,15 @@ def test_norms_side_by_side_keep_the_callers_routing(monkeypatch):
 def test_a_failure_in_one_norm_stops_the_others_and_is_raised(monkeypatch):
     monkeypatch.setattr(backend, "has_spare_cores", lambda: True)
     classifier, (images, _) = dense_net(), batch()
-    started = []
+    started, run = [], Job.run
 
-    class FullDisk(InTurn):
-        def findings(self, jobs):
-            started.extend(jobs)
-            if any(name.startswith("l2") for name in jobs):
-                raise OSError("full")
-            return super().findings(jobs)
+    def failing_in_l2(job, *arguments):
+        started.append(job.attack)
+        if job.attack.norm == "l2":
+            raise OSError("full")
+        return run(job, *arguments)
 
+    monkeypatch.setattr(Job, "run", failing_in_l2)
     with pytest.raises(OSError, match="full"):
-        gbn.evaluate(classifier, images, classes(classifier, images), THREAT, journal=FullDisk())
-    assert not any("square" in name for name in started)
+        gbn.evaluate(classifier, images, classes(classifier, images), THREAT)
+    assert not any(isinstance(attack, gbn.attacks.Square) for attack in started)

@@ -11,8 +11,7 @@ from keras import layers, ops
 from scipy import optimize, stats
 
 import gbn_keras as gbn
-from gbn_keras.evaluation import campaign, jobs
-from gbn_keras.evaluation.journal import Finding, InTurn
+from gbn_keras.evaluation import jobs, runner
 from gbn_keras.evaluation.record import Record
 from tests.helpers import SHAPE, batch, classes, dense_net, lengths
 from tests.linear import largest_gain, linear_classifier
@@ -31,13 +30,13 @@ def net():
 @pytest.fixture
 def work(monkeypatch):
     """Each (attack, image) that is worked on."""
-    done, carry_out = [], jobs.Job.carry_out
+    done, run = [], jobs.Job.run
 
-    def noting(job, case, rows, *arguments):
+    def noting(job, evaluation, rows, *arguments):
         done.extend((job.attack.norm, job.key(0), row) for row in rows.tolist())
-        return carry_out(job, case, rows, *arguments)
+        return run(job, evaluation, rows, *arguments)
 
-    monkeypatch.setattr(jobs.Job, "carry_out", noting)
+    monkeypatch.setattr(jobs.Job, "run", noting)
     return done
 
 
@@ -61,25 +60,27 @@ def test_examples_count_at_any_radius_that_holds_them(net, tmp_path):
     found = wide.smallest_radius["linf"]
     assert not narrow.survives["linf"][found <= 0.05].any()
     assert narrow.attacks[-1].name == "earlier" and narrow.attacks[-1].accuracy == narrow.union
+    assert any("from another suite, version, radius or seed" in note for note in narrow.notes)
+    assert not any("another suite" in note for note in wide.notes)
     assert (lengths("linf", narrow.adversarial["linf"], IMAGES) <= 0.05).all()
     assert (narrow.survives["linf"] == (narrow.smallest_radius["linf"] > 0.05)).all()
 
 
-def test_a_kill_loses_one_piece_and_changes_nothing(net, tmp_path, work, monkeypatch):
+def test_a_kill_loses_one_batch_and_changes_nothing(net, tmp_path, work, monkeypatch):
     whole = gbn.evaluate(*net, LINF, "quick")
-    unbroken, store, pieces = len(work), campaign.Campaign._store, []
+    unbroken, store, batches = len(work), runner.Runner._store, []
 
-    def dying(self, job, rows, finding):
-        pieces.append(rows)
-        if len(pieces) == 3:
+    def dying(self, stage, job, rows, found):
+        batches.append(rows)
+        if len(batches) == 3:
             raise KeyboardInterrupt
-        store(self, job, rows, finding)
+        store(self, stage, job, rows, found)
 
-    monkeypatch.setattr(campaign.Campaign, "_store", dying)
+    monkeypatch.setattr(runner.Runner, "_store", dying)
     with pytest.raises(KeyboardInterrupt):
         gbn.evaluate(*net, LINF, "quick", record=tmp_path)
     assert gbn.evaluate(*net, LINF, "quick", record=tmp_path).to_dict() == whole.to_dict()
-    assert len(work) == 2 * unbroken + len(pieces[2])
+    assert len(work) == 2 * unbroken + len(batches[2])
 
 
 def test_another_model_other_data_and_a_newer_format_are_refused(net, tmp_path):
@@ -111,30 +112,26 @@ def test_another_model_other_data_and_a_newer_format_are_refused(net, tmp_path):
         gbn.evaluate(*net, LINF, "pgd", record=tmp_path)
 
 
-def test_a_journal_that_keeps_three_fields_replays_its_findings(net, work):
-    class Keeping(InTurn):
-        kept = {}  # noqa: RUF012
+def test_a_change_that_only_the_examples_show_is_refused(net, tmp_path):
+    def memorising(x):
+        """The same answers on the images and the probes, but none of the mistakes near them."""
+        is_image = ops.max(ops.abs(x[:, None] - IMAGES), axis=(2, 3, 4)) < 0.06
+        nearest = ops.take(IMAGES, ops.argmax(ops.cast(is_image, "int32"), axis=1), axis=0)
+        return net[0](ops.where(ops.any(is_image, axis=1)[:, None, None, None], nearest, x))
 
-        def findings(self, jobs):
-            for name in jobs.keys() - self.kept.keys():
-                self.kept[name] = pickle.dumps(jobs[name]()[:3])
-            return [Finding(*pickle.loads(self.kept[name])) for name in jobs]
-
-    for suite in ("pgd", "quick"):
-        first = gbn.evaluate(*net, LINF, suite, journal=Keeping())
-        count = len(work)
-        assert gbn.evaluate(*net, LINF, suite, journal=Keeping()).to_dict() == first.to_dict()
-        assert len(work) == count and first.union == gbn.evaluate(*net, LINF, suite).union
+    gbn.evaluate(lambda x: net[0](x), *net[1:], LINF, "pgd", record=tmp_path)
+    with pytest.raises(gbn.InputError, match="its examples no longer fool"):
+        gbn.evaluate(memorising, *net[1:], LINF, "none", record=tmp_path)
 
 
 def test_a_budget_says_what_was_left_and_a_repeat_goes_on(net, tmp_path, monkeypatch):
     ticks = iter(range(10**9))
     with monkeypatch.context() as patched:
-        patched.setattr(campaign.backend, "has_spare_cores", lambda: False)
-        patched.setattr(campaign.time, "monotonic", lambda: next(ticks))
+        patched.setattr(runner.backend, "has_spare_cores", lambda: False)
+        patched.setattr(runner.time, "monotonic", lambda: next(ticks))
         short = gbn.evaluate(*net, THREAT, "quick", record=tmp_path, minutes=3.5)
     assert short.warnings[0].startswith("Time ran out") and "in l1: " in short.warnings[0]
-    first_stages = [row.attacked for row in short.attacks if row.name == "homing"]
+    first_stages = [row.attacked for row in short.attacks if row.name == "shrinking-pgd"]
     assert first_stages == [40] * 3 and "square" in {each["name"] for each in short.untried}
     rest = gbn.evaluate(*net, THREAT, "quick", record=tmp_path)
     assert rest.untried == [] and rest.union <= short.union < 1
@@ -143,14 +140,14 @@ def test_a_budget_says_what_was_left_and_a_repeat_goes_on(net, tmp_path, monkeyp
 
 
 def test_an_attack_that_time_ran_out_for_gets_no_figure_of_its_own(net, monkeypatch):
-    carry_out, clock = jobs.Job.carry_out, [0]
+    run, clock = jobs.Job.run, [0]
 
     def slow_after_pgd(job, *arguments):
-        clock[0] += 3600 * (job.stage != "pgd")
-        return carry_out(job, *arguments)
+        clock[0] += 3600 * (not isinstance(job.attack, gbn.attacks.PGD))
+        return run(job, *arguments)
 
-    monkeypatch.setattr(jobs.Job, "carry_out", slow_after_pgd)
-    monkeypatch.setattr(campaign.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(jobs.Job, "run", slow_after_pgd)
+    monkeypatch.setattr(runner.time, "monotonic", lambda: clock[0])
     report = gbn.evaluate(*net, LINF, "paper", minutes=1)
     stored = report.to_dict()
     assert {"fgsm", "spsa", "autoattack"} <= {each["name"] for each in report.untried}
@@ -233,6 +230,13 @@ def test_a_random_model_is_attacked_by_its_mean_and_scored_by_a_vote(net):
     report = gbn.evaluate(noisy, images, labels, LINF, "quick")
     assert any("most often in 15 passes" in note for note in report.notes)
     assert abs(report.union - gbn.evaluate(*net, LINF, "quick").union) <= 2 / 40
+    ran = gbn.evaluate(noisy, images[:1], labels[:1], gbn.ThreatModel(linf=0.5), "autoattack")
+    assert any("most often in 15 passes" in note for note in ran.notes) and ran.union == 0
+    assert [row.name for row in ran.attacks if "samples" in str(row.settings)] == [
+        "apgd-ce",
+        "apgd-t",
+        "fab-t",
+    ]
 
     def coin(x):
         return ops.pad(
@@ -240,7 +244,7 @@ def test_a_random_model_is_attacked_by_its_mean_and_scored_by_a_vote(net):
         )
 
     many = np.tile(images, (5, 1, 1, 1))
-    clean = gbn.evaluate(coin, many, np.zeros(200), LINF, "quick", minutes=1e-9).clean
+    clean = gbn.evaluate(coin, many, np.zeros(200), LINF, "none").clean
     assert clean == pytest.approx(stats.binom.sf(7, 15, stats.norm.cdf(0.5)), abs=0.06)
 
 
@@ -287,7 +291,7 @@ def test_a_dead_unit_is_found_in_every_form(form, tmp_path):
     report = gbn.evaluate(
         model, np.full((2, 10, 10, 1), 0.5), [0, 0], gbn.ThreatModel(linf=0.1), "quick"
     )
-    assert [row.name for row in report.attacks if row.added] == ["smoothed"] and report.union == 0
+    assert [row.name for row in report.attacks if row.added] == ["softened"] and report.union == 0
 
 
 def test_an_honest_model_gets_no_remedy(net):
@@ -298,21 +302,19 @@ def test_an_honest_model_gets_no_remedy(net):
         assert not any("attacks were added" in note for note in report.notes)
 
 
-def test_a_report_keeps_its_first_arguments_and_is_a_plain_value(net):
+def test_a_report_is_a_plain_value(net):
     report = gbn.evaluate(*net, LINF, "pgd")
-    first = [getattr(report, name) for name in list(vars(report))[:14]]
-    assert json.dumps(gbn.Report(*first).to_dict()["norms"]) == json.dumps(
-        report.to_dict()["norms"]
-    )
-    assert pickle.loads(pickle.dumps(report)).adversarial["linf"].shape == IMAGES.shape
+    copy = pickle.loads(pickle.dumps(report))
+    assert copy.adversarial["linf"].shape == IMAGES.shape
+    assert json.loads(json.dumps(copy.to_dict())) == report.to_dict()
 
 
 def test_images_that_other_work_broke_do_not_use_up_a_stages_patience(net, tmp_path):
     model, images, labels = (net[0], np.tile(IMAGES, (3, 1, 1, 1)), np.tile(net[2], 3))
     gbn.evaluate(model, images, labels, LINF, "pgd", record=tmp_path)
     report = gbn.evaluate(model, images, labels, LINF, "quick", record=tmp_path)
-    assert report.attacks[-1].added > campaign.LEAST_PATIENCE
-    assert min(row.attacked for row in report.attacks[:-1]) >= campaign.LEAST_PATIENCE
+    assert report.attacks[-1].added > runner.LEAST_PATIENCE
+    assert min(row.attacked for row in report.attacks[:-1]) >= runner.LEAST_PATIENCE
 
 
 def test_another_random_model_or_black_box_is_refused(net, tmp_path):
@@ -343,7 +345,9 @@ def test_curves_of_a_random_model_end_on_examples_that_win_the_vote(net):
     np.testing.assert_allclose(found, exact, rtol=0.3, atol=0.01)
 
 
-def test_scaling_after_a_front_keeps_its_sign_and_a_detour_that_does_not_fit_is_dropped(net):
+def test_scaling_after_preprocessing_keeps_its_sign_and_a_gradient_that_does_not_fit_is_dropped(
+    net,
+):
     def inverted(x):
         return net[0](1 - tf.ensure_shape(tf.numpy_function(np.copy, [x], "float32"), x.shape))
 

@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
-from benchmarks import hidden_gradients, models
+from tests import gradient_masking
 from tests.helpers import REFERENCE, lengths, needs_reference
 from tests.linear import linear_problem
+from tests.reference_models import first_test_images, reference_model
 
 
 @needs_reference
-def test_the_reference_gbn_falls_in_linf_and_gets_a_masking_warning():
+def test_the_reference_gbn_is_broken_in_linf_and_gets_a_masking_warning():
     classifier, data = (
-        models.reference_model(REFERENCE, "gated_lenet"),
-        models.test_images("mnist-sample", 16),
+        reference_model(REFERENCE, "gated_lenet"),
+        first_test_images("mnist-sample", 16),
     )
     threat = gbn.ThreatModel(linf=0.3)
     assert gbn.evaluate(classifier, *data, threat, "pgd").union > 0.25
@@ -22,10 +23,10 @@ def test_the_reference_gbn_falls_in_linf_and_gets_a_masking_warning():
 
 
 @needs_reference
-def test_a_certified_model_stands_at_its_radius_without_warnings():
+def test_a_certified_model_is_robust_at_its_radius_without_warnings():
     classifier, data = (
-        models.reference_model(REFERENCE, "mnist_convex"),
-        models.test_images("mnist-sample", 4),
+        reference_model(REFERENCE, "mnist_convex"),
+        first_test_images("mnist-sample", 4),
     )
     report = gbn.evaluate(classifier, *data, gbn.ThreatModel(linf=0.1))
     assert (report.union, report.warnings) == (1, [])
@@ -33,26 +34,26 @@ def test_a_certified_model_stands_at_its_radius_without_warnings():
 
 @pytest.fixture(scope="module")
 def undefended():
-    return hidden_gradients.undefended()
+    return gradient_masking.undefended()
 
 
 @pytest.mark.slow
 def test_standard_is_as_strong_as_autoattack_on_a_trained_model(undefended):
     pytest.importorskip("pyautoattack", reason="`make test` installs it")
-    from benchmarks.strength import peer_count
+    from tests.reference_autoattack import robust_to_autoattack, torch_port
 
-    data = models.test_images("mnist-sample", 12)
+    data = first_test_images("mnist-sample", 12)
     ours = gbn.evaluate(undefended, *data, gbn.ThreatModel(linf=0.12)).survives["linf"].sum()
-    assert 0 < ours <= peer_count(undefended, data, "linf", 0.12) < 10
+    assert 0 < ours <= robust_to_autoattack(torch_port(undefended), *data, "linf", 0.12).sum() < 10
 
 
-@pytest.mark.parametrize("name", hidden_gradients.FRONTS)
+@pytest.mark.parametrize("name", gradient_masking.DEFENCES)
 @pytest.mark.slow
 def test_quick_is_as_strong_as_straight_through_pgd(undefended, name):
-    front, data = hidden_gradients.FRONTS[name], models.test_images("mnist-sample", 12)
+    defence, data = gradient_masking.DEFENCES[name], first_test_images("mnist-sample", 12)
     threat = gbn.ThreatModel(l2=2)
-    [ours] = hidden_gradients.left_by("quick", lambda x: undefended(front(x)), data, threat)
-    [by_hand] = hidden_gradients.by_hand(undefended, front, data, threat)
+    [ours] = gradient_masking.left_by_suite("quick", undefended, defence, data, threat)
+    [by_hand] = gradient_masking.left_by_straight_through_pgd(undefended, defence, data, threat)
     assert ours <= by_hand + 1 and by_hand < 11
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gbn_core.commands import Parser, run_command
+from gbn_cli.commands import Parser, run_command
 from gbn_core.destination import require_free, staged
 
 

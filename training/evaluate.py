@@ -3,24 +3,30 @@
 import argparse
 import contextlib
 import inspect
+import json
 import math
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from export.arguments import add_model_arguments, as_flags, convention_of, import_modules
-from export.loading import LoadedModel, load_model
-from gbn_core.commands import Parser, run_command
-from gbn_core.convention import Convention
+from gbn_cli.arguments import (
+    add_evaluation_flags,
+    add_model_arguments,
+    as_flags,
+    import_modules,
+    preprocessing_of,
+)
+from gbn_cli.commands import Parser, run_command
+from gbn_cli.loading import LoadedModel, load_model
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
 from gbn_core.locating import is_pretrained, locate_model
+from gbn_core.names import NORMS
+from gbn_core.preprocessing import Preprocessing
 from training import folders, requirements
-from training.arguments import add_evaluation_flags
 from training.cluster import Cluster
 from training.recipes import Recipe, overridden, read_recipe
-from training.recipes.schema import NORMS
 from training.reporting import settings as stored
 
 
@@ -36,8 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--twin",
         type=Path,
         metavar="KERAS_MODEL",
-        help="for an export that has gates: the .keras file or run that it was made from, which "
-        "brings the attacks on the gates; MODEL judges their examples",
+        help="for an export that has gates, its source model: the .keras file or run that it was "
+        "made from. The attacks on gates run on that, and MODEL judges their examples",
     )
     parser.add_argument(
         "--surrogate",
@@ -64,13 +70,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--batch-size", type=int, default=128, metavar="N", help="lower it if memory runs out"
     )
-    parser.add_argument("--resume", action="store_true", help="accepted; it always resumes")
     return run_command(parser, _run, argv)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     began = time.monotonic()
-    convention_of(arguments)
+    preprocessing_of(arguments)
     if arguments.minutes is not None and not 0 < arguments.minutes < math.inf:
         raise InputError(f"--minutes must be a positive number; got {arguments.minutes:g}.")
     for path in filter(None, (arguments.model, arguments.twin, arguments.surrogate)):
@@ -95,15 +100,14 @@ def _run(arguments: argparse.Namespace) -> None:
         import_modules(arguments.imports)
         with cluster.reporting_failures():
             _evaluate(arguments, settings, has_radii, cluster, began)
-        if cluster.is_chief:
-            requirements.enforce(arguments.require, stored.read_json(folder / "report.json"))
+        if cluster.is_chief and (report := stored.read_report(folder)):
+            requirements.enforce(arguments.require, report)
 
 
 def _evaluate(
     arguments: argparse.Namespace, settings: Recipe, has_radii: bool, cluster: Cluster, began: float
 ) -> None:
     import gbn_keras as gbn
-    from gbn_keras.calling.classifier import victim_of
     from gbn_keras.evaluation.evaluate import Task, usual_threat
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels
@@ -113,12 +117,12 @@ def _evaluate(
     from training.reporting.assessment import Assessment, images_of
     from training.runs.assembly import keras_model
 
-    convention, folder = convention_of(arguments), arguments.out
-    with cluster.strategy.scope():
-        model = load_model(arguments.model, convention)
-        twin = _helper(arguments.twin, convention, keras_model)
-        surrogate = _helper(arguments.surrogate, convention, load_model)
-        classifier, *helpers = (each and each.function for each in (model, twin, surrogate))
+    preprocessing, folder = preprocessing_of(arguments), arguments.out
+    with cluster.scope():
+        model = load_model(arguments.model, preprocessing)
+        source = _helper(arguments.twin, preprocessing, keras_model)
+        surrogate = _helper(arguments.surrogate, preprocessing, load_model)
+        functions = [each and each.function for each in (model, source, surrogate)]
     radii = settings.radii if has_radii else model.metadata.threat
     if not radii and not arguments.curves:
         raise InputError(
@@ -133,29 +137,28 @@ def _evaluate(
     order = attack_order(data.test, rules)
     test = order.first(settings.examples)
     images, radii = images_of(test), radii or usual_threat(data.image_shape).radii
-    classes = victim_of(classifier, images.shape, settings.batch_size).num_classes
-    labels = checked_labels(order.first().labels, len(data.test), classes)[: len(test)]
     requirements.require_measurable(arguments.require, radii, settings.suite != "none")
     task = Task(
-        classifier,
+        functions[0],
         images,
-        labels,
+        test.labels,
         gbn.ThreatModel(**radii),
         settings.suite,
         settings.seed,
         settings.batch_size,
-        twin=helpers[0],
-        surrogate=helpers[1],
+        source_model=functions[1],
+        surrogate=functions[2],
         curves=arguments.curves,
         eight_bit=arguments.eight_bit,
         minutes=arguments.minutes,
     )
-    task.victims()
+    classes = task.classifiers()[0].num_classes
+    labels = checked_labels(order.first().labels, len(data.test), classes)[: len(test)]
 
     modules = [Path(inspect.getfile(sys.modules[name])) for name in arguments.imports]
     wanted = {
         "model": stored.file_digest(*getattr(model.source, "files", lambda: [model.path])()),
-        "twin": twin and stored.file_digest(twin.path),
+        "twin": source and stored.file_digest(source.path),
         "surrogate": surrogate and stored.file_digest(surrogate.path),
         "data": images.digest(labels),
         "examples": len(images),
@@ -163,32 +166,38 @@ def _evaluate(
         "suite": [settings.suite, SUITES[settings.suite].version],
         "seed": settings.seed,
         "imports": list(map(stored.file_digest, modules)),
-        "convention": convention.stated or None,
+        "convention": preprocessing.stated or None,
         "save_examples": arguments.save_examples,
         "curves": arguments.curves or None,
         "eight_bit": arguments.eight_bit or None,
     }
     if rules > 1:
         wanted |= {"data_rules": rules, "test": stored.listing_digest(data.test)}
-    is_finished = cluster.is_chief and stored.claim(
-        folder, wanted, lambda n: images.digest(labels[:n])
-    )
+    wanted = json.loads(json.dumps(wanted))
+    if cluster.is_chief:
+        stored.claim(folder, wanted, lambda count: images.digest(labels[:count]))
+    is_finished = cluster.is_chief and stored.is_finished(folder, wanted)
     if cluster.from_chief(bytes(is_finished)):
         cluster.say(f"This evaluation is finished: see {folder / 'report.html'}")
         return
     cluster.say(f"Device: {cluster.describe()}. Precision: float32.")
     if hint := cluster.unused_gpu():
         cluster.say(hint)
-    flags = as_flags(convention) + [
+    flags = as_flags(preprocessing) + [
         word for name in arguments.imports for word in ("--import", name)
     ]
     flags += ["--resize", arguments.resize] if arguments.resize else []
-    for flag, helper in {"twin": twin, "surrogate": surrogate}.items():
+    for flag, helper in {"twin": source, "surrogate": surrogate}.items():
         flags += [f"--{flag}", str(_as_given(getattr(arguments, flag), helper))] if helper else []
-    if cluster.is_chief and data.left_out:
-        write_text(folder / "left_out.csv", left_out_table(data))
-    elif cluster.is_chief:
-        (folder / "left_out.csv").unlink(missing_ok=True)
+
+    def on_start() -> None:
+        stored.write(folder, wanted, is_finished=False)
+        stored.set_aside_outdated(folder, {name: each.version for name, each in SUITES.items()})
+        if data.left_out:
+            write_text(folder / "left_out.csv", left_out_table(data))
+        else:
+            (folder / "left_out.csv").unlink(missing_ok=True)
+
     Assessment(
         folder=folder,
         cluster=cluster,
@@ -199,20 +208,20 @@ def _evaluate(
         flags=flags,
         saves_examples=arguments.save_examples,
         minutes=arguments.minutes,
-    ).run(task, began=began)
+    ).run(task, began=began, on_start=on_start)
     if cluster.is_chief:
-        stored.finish(folder, wanted)
+        stored.write(folder, wanted, is_finished=True)
         print(folders.listing(folder))
 
 
 def _helper(
-    path: Path | None, stated: Convention, load: Callable[..., LoadedModel]
+    path: Path | None, stated: Preprocessing, load: Callable[..., LoadedModel]
 ) -> LoadedModel | None:
-    """A twin or surrogate takes the model's scale and statistics, unless it is one of ours."""
+    """A source model or surrogate takes the model's scale and statistics, unless it is ours."""
     if path is None:
         return None
-    loaded, shared = load(path), Convention(stated.scale, stated.mean, stated.std)
-    is_ours = loaded.metadata.is_stored or loaded.convention.stated
+    loaded, shared = load(path), Preprocessing(stated.scale, stated.mean, stated.std)
+    is_ours = loaded.metadata.is_stored or loaded.preprocessing.stated
     return loaded if is_ours or not shared.stated else load(path, shared)
 
 

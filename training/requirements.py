@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from gbn_core.commands import Failure
+from gbn_cli.commands import Failure
 from gbn_core.errors import InputError
-from training.recipes.schema import NORMS
+from gbn_core.names import NORMS
 
 NAMES = ("clean", "union", *NORMS)
 UNMET = 3
@@ -37,12 +37,12 @@ def require_measurable(wanted: list[tuple[str, float]], norms: Any, is_attacked:
 
 def enforce(wanted: list[tuple[str, float]], report: dict[str, Any]) -> None:
     """An image that time left without any attack does not help to pass."""
-    unproven, unmet = report.get("unattacked", 0), []
+    unproven, unmet = report["unattacked"], []
     for name, least in wanted:
         share = report["norms"][name]["accuracy"] if name in NORMS else report[name]
         count = round(share * report["examples"]) - (0 if name == "clean" else unproven)
         if (shown := max(count, 0) / report["examples"]) < least:
             unmet.append(f"{name} is {shown:.4g}, below the required {least:g}")
     if unmet:
-        reason = f", without the {unproven} images that met no attack" * bool(unproven)
+        reason = f", without the {unproven} images that were not attacked" if unproven else ""
         raise Failure(f"{'; '.join(unmet)}{reason}.", UNMET)

@@ -10,12 +10,12 @@ import numpy as np
 from tqdm import tqdm
 
 from gbn_core.errors import InputError
-from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.report import CleanResult
+from gbn_keras.evaluation.state import Evaluation
 
 # Few enough that a slow model does not overrun its time by much.
-_PIECE = 64
+_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,17 @@ class WholeTest:
 
 
 class CleanPass:
-    """Reads a piece at a time. The record keeps each piece's answers under its pixels' digest."""
+    """Reads a batch at a time. The record keeps each batch's answers under its pixels' digest."""
 
-    def __init__(self, case: Case, test: WholeTest, is_shown: bool) -> None:
-        self._case, self._test, self._is_shown = case, test, is_shown
-        self._predicted: list[int] = case.predicted.tolist()
+    def __init__(self, evaluation: Evaluation, test: WholeTest, is_shown: bool) -> None:
+        self._evaluation, self._test, self._is_shown = evaluation, test, is_shown
+        self._predicted: list[int] = evaluation.predicted.tolist()
         self._obstacle: str | None = None
 
     def advance(self, deadline: float) -> None:
         """Until all are classified, or until `deadline`, in monotonic seconds."""
         images, predicted = self._test.images, self._predicted
-        size = min(_PIECE, images.chunk_size)
+        size = min(_BATCH, images.chunk_size)
         with tqdm(
             desc="Classifying the test set",
             total=len(images),
@@ -53,7 +53,7 @@ class CleanPass:
             mininterval=5,
         ) as bar:
             while len(predicted) < len(images) and time.monotonic() < deadline:
-                # Pieces begin at the same rows however many images are attacked.
+                # Batches begin at the same rows however many images are attacked.
                 known = len(predicted) % size
                 start = len(predicted) - known
                 try:
@@ -61,13 +61,15 @@ class CleanPass:
                 except InputError as error:
                     self._obstacle = str(error)
                     return
-                name = f"classes by {self._case.judge.votes} votes of {_digest(points)}"
-                classes = self._case.record.fact(name, functools.partial(self._classes, points))
+                name = f"classes by {self._evaluation.classifier.votes} votes of {_digest(points)}"
+                classes = self._evaluation.record.fact(
+                    name, functools.partial(self._classes, points)
+                )
                 predicted += classes[known:]
                 bar.update(len(points) - known)
 
     def _classes(self, points: np.ndarray) -> list[int]:
-        return self._case.judge.decisions(points).tolist()
+        return self._evaluation.classifier.decisions(points).tolist()
 
     def result(self) -> CleanResult:
         return CleanResult(self._test.labels, np.array(self._predicted, "int32"))

@@ -8,16 +8,23 @@ import numpy as np
 from keras import ops
 
 from gbn_core.errors import InputError, brief
-from gbn_core.source import in_pieces
+from gbn_core.output_type import are_alike
+from gbn_core.source import in_batches
 from gbn_keras.attacks import ShrinkingPGD
 from gbn_keras.attacks.slopes import slope_at
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.calling.working_copy import are_alike
-from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.identity import short_name
 from gbn_keras.evaluation.report import AttackResult, CleanResult
-from gbn_keras.evaluation.suites import ONE_STEP, kind_of
+from gbn_keras.evaluation.state import Evaluation
+from gbn_keras.evaluation.suites import ONE_STEP
+from gbn_keras.gradients import (
+    Exact,
+    Gradient,
+    SkipPreprocessing,
+    SoftenedActivations,
+    StraightThrough,
+)
 from gbn_keras.layers.routing import routing
 
 STABILITY_EXAMPLES, MOST_GRADIENTS = 32, 1024
@@ -32,28 +39,24 @@ def _is_notable(count: int, examples: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Symptoms:
-    """What a model shows before it is attacked.
+class Masking:
+    """The signs of gradient masking that a model shows before it is attacked.
 
     Attributes:
-        detours: The guides that go around something in it.
-        has_flat_gradient: Whether its own gradient fails on a notable share of the images.
+        has_flat_gradient: Whether its exact gradient fails on a notable share of the images.
     """
 
-    detours: tuple[str, ...] = ()
     has_flat_gradient: bool = False
-    is_random: bool = False
     warnings: tuple[str, ...] = ()
-    can_smooth: bool = True
 
 
-def instability(victim: Classifier, images: np.ndarray) -> str | None:
+def instability(classifier: Classifier, images: np.ndarray) -> str | None:
     """`"random"`, `"batch"` if an image's output depends on its neighbours, or None."""
     images = np.resize(images, (STABILITY_EXAMPLES, images.shape[1]))
-    first, *others = (victim.real_outputs(images) for _ in range(3))
+    first, *others = (classifier.outputs(images) for _ in range(3))
     if not all(are_alike(first, other) for other in others):
         return "random"
-    among_others = victim.real_outputs(np.concatenate([victim.probes[:1], images]))[1:]
+    among_others = classifier.outputs(np.concatenate([classifier.probes[:1], images]))[1:]
     return None if are_alike(first, among_others) else "batch"
 
 
@@ -89,26 +92,23 @@ def _one_class_warnings(clean: CleanResult) -> list[str]:
     ]
 
 
-def instability_warnings(instability: str | None, is_averaged: bool) -> list[str]:
-    warnings = []
+def instability_warnings(instability: str | None) -> list[str]:
     if instability == "random":
-        remedy = (
-            "An attacker who may try again, or who averages more passes, does better."
-            if is_averaged
-            else "One pass cannot judge it; quick and standard average over its randomness."
-        )
-        warnings.append(f"The model is random: the same image gives different outputs. {remedy}")
-    elif instability == "batch":
-        warnings.append(
+        return [
+            "The model is random: the same image gives different outputs. An attacker who may try "
+            "again, or who averages more passes, does better."
+        ]
+    if instability == "batch":
+        return [
             "An image's output depends on the others in its batch, as when batch normalization "
             "is called with training=True. The figures hold for these batches only."
-        )
-    return warnings
+        ]
+    return []
 
 
-def surrogate_warnings(surrogate: Classifier, case: Case) -> list[str]:
-    rows = np.arange(min(PROBED_EXAMPLES, len(case.labels)))
-    share = (surrogate.decisions(case.images[rows]) == case.labels[rows]).mean()
+def surrogate_warnings(surrogate: Classifier, evaluation: Evaluation) -> list[str]:
+    rows = np.arange(min(PROBED_EXAMPLES, len(evaluation.labels)))
+    share = (surrogate.decisions(evaluation.images[rows]) == evaluation.labels[rows]).mean()
     if not _is_near_chance(share, surrogate.num_classes):
         return []
     return [
@@ -141,15 +141,17 @@ def absent_classes(labels: np.ndarray, num_classes: int) -> tuple[list[str], lis
     return [said], []
 
 
-def twin_warnings(judge: Classifier, twin: Classifier, images: np.ndarray) -> list[str]:
+def source_model_warnings(
+    classifier: Classifier, source: Classifier, images: np.ndarray
+) -> list[str]:
     """Compares logits, since any two good models agree on the labels of clean images."""
     images = images[:PROBED_EXAMPLES]
-    noisy = 0.7 * images + 0.3 * np.resize(judge.probes, images.shape)
+    noisy = 0.7 * images + 0.3 * np.resize(classifier.probes, images.shape)
     # From the top, and only as far down as a probability can tell.
     own, other = (
         np.maximum(logits - logits.max(1, keepdims=True), -60)
         for logits in (
-            each.predict_logits(np.concatenate([images, noisy])) for each in (judge, twin)
+            each.predict_logits(np.concatenate([images, noisy])) for each in (classifier, source)
         )
     )
     gap = (
@@ -165,25 +167,23 @@ def twin_warnings(judge: Classifier, twin: Classifier, images: np.ndarray) -> li
     if gap < 1e-3:
         return []
     return [
-        f"The twin's logits differ from the model's by {gap:.1%}, so its examples carry over only "
-        "in part, and the figures are too high."
+        f"The source model's logits differ from the model's by {gap:.1%}, so its examples carry "
+        "over only in part, and the figures are too high."
     ]
 
 
-def symptoms_of(
-    case: Case, victim: Classifier, instability: str | None, may_detour: bool
-) -> Symptoms:
-    rows = np.flatnonzero(case.is_correct)[:MOST_GRADIENTS]
-    is_random = may_detour and instability == "random"
-    if not victim.is_differentiable or not len(rows):
-        return Symptoms(is_random=is_random)
-    name = "model" if victim is case.judge else short_name(victim)
-    counts = case.record.fact(
-        f"gradients of {name} on {len(rows)}", lambda: _flat_gradients(case, victim, rows)
+def masking_of(evaluation: Evaluation, white_box: Classifier) -> Masking:
+    rows = np.flatnonzero(evaluation.is_correct)[:MOST_GRADIENTS]
+    if not white_box.is_differentiable or not len(rows):
+        return Masking()
+    name = "model" if white_box is evaluation.classifier else short_name(white_box)
+    counts = evaluation.record.fact(
+        f"gradients of {name} on {len(rows)}", lambda: _flat_gradients(evaluation, white_box, rows)
     )
     probed = rows[:PROBED_EXAMPLES]
-    standing = case.record.fact(
-        f"unbounded on {name} on {len(probed)}", lambda: _unbounded_survivors(case, victim, probed)
+    survivors = evaluation.record.fact(
+        f"unbounded on {name} on {len(probed)}",
+        lambda: _unbounded_survivors(evaluation, white_box, probed),
     )
     warnings = []
     if any(counts.values()):
@@ -192,44 +192,38 @@ def symptoms_of(
             f"Gradients vanish: of {len(rows)} correctly classified images, the gradient is "
             f"{seen}. {MASKING}"
         )
-    if standing:
+    if survivors:
         warnings.append(
-            f"An unbounded attack leaves survivors: {standing} of {len(probed)} images stay "
+            f"An unbounded attack leaves survivors: {survivors} of {len(probed)} images stay "
             f"correct although the attack may change every pixel freely. {MASKING}"
         )
-    guides = ("smoothed", *victim.detours()) if may_detour else ()
-    failures = {each: _failure(case, victim, each, rows[:1], name) for each in guides}
-    warnings += [
-        f"The {guide} gradient could not be taken ({reason}), so the figures may be too high."
-        for guide, reason in failures.items()
-        if reason
-    ]
-    usable = tuple(guide for guide in guides[1:] if not failures[guide])
-    is_flat = max(sum(counts.values()) / len(rows), standing / len(probed)) > 0.05
-    return Symptoms(usable, is_flat, is_random, tuple(warnings), not failures.get("smoothed"))
+    is_flat = max(sum(counts.values()) / len(rows), survivors / len(probed)) > 0.05
+    return Masking(is_flat, tuple(warnings))
 
 
-def _failure(case: Case, victim: Classifier, guide: str, rows: np.ndarray, name: str) -> str | None:
-    """A detour is a guess about a graph, and may not fit it."""
-
-    def attempt() -> str | None:
-        try:
-            slope_at(victim, kind_of(guide, 0.1), case.images[rows], case.labels[rows])
-        except MemoryError:
-            raise
-        except Exception as error:
-            return brief(error)
+def gradient_failure(
+    evaluation: Evaluation, white_box: Classifier, gradient: Gradient
+) -> str | None:
+    """Takes a gradient that changes the backward pass once, and says why that failed, if it did."""
+    if not isinstance(gradient, SoftenedActivations | StraightThrough | SkipPreprocessing):
         return None
+    try:
+        slope_at(white_box, gradient, evaluation.images[:1], evaluation.labels[:1])
+    except MemoryError:
+        raise
+    except Exception as error:  # It guesses at a user's graph, which can fail in any way.
+        return brief(error)
+    return None
 
-    return case.record.fact(f"{guide} on {name}", attempt)
 
-
-def _flat_gradients(case: Case, victim: Classifier, rows: np.ndarray) -> dict[str, int]:
+def _flat_gradients(
+    evaluation: Evaluation, classifier: Classifier, rows: np.ndarray
+) -> dict[str, int]:
     def peak(batch: np.ndarray) -> np.ndarray:
-        found = slope_at(victim, kind_of("model"), case.images[batch], case.labels[batch])
-        return np.abs(ops.convert_to_numpy(found.gradient)).max(1)
+        slope = slope_at(classifier, Exact(), evaluation.images[batch], evaluation.labels[batch])
+        return np.abs(slope.gradient).max(1)
 
-    peaks = in_pieces(peak, victim.batch_size, rows)
+    peaks = in_batches(peak, classifier.batch_size, rows)
     return {
         "zero": int((peaks == 0).sum()),
         "below 1e-8": int(((peaks > 0) & (peaks < 1e-8)).sum()),
@@ -237,12 +231,11 @@ def _flat_gradients(case: Case, victim: Classifier, rows: np.ndarray) -> dict[st
     }
 
 
-def _unbounded_survivors(case: Case, victim: Classifier, rows: np.ndarray) -> int:
+def _unbounded_survivors(evaluation: Evaluation, classifier: Classifier, rows: np.ndarray) -> int:
     attack = ShrinkingPGD("linf", 1.0, steps=50, start="noise", step_size=0.15, restarts=2)
-    victim = victim.limited_to(victim.batch_size)
-    victim.is_eight_bit = False
-    found = attack.run(victim, case.images[rows], case.labels[rows], lambda share: None).images
-    return int((victim.decisions(found) == case.labels[rows]).sum())
+    classifier = classifier.replace(is_eight_bit=False)
+    found = attack.run(classifier, evaluation.images[rows], evaluation.labels[rows]).images
+    return int((classifier.decisions(found) == evaluation.labels[rows]).sum())
 
 
 def ranking_warnings(
@@ -258,7 +251,7 @@ def ranking_warnings(
         )
         return int((won & ~lost).sum())
 
-    findings: dict[str, list[str]] = {}
+    found_by: dict[str, list[str]] = {}
     for norm in dict.fromkeys(row.norm for row in rows):
         named = {
             access: [row.name for row in rows if (row.norm, row.access) == (norm, access)]
@@ -268,32 +261,32 @@ def ranking_warnings(
         iterative = [name for name in named["white-box"] if name not in single]
         contests = {
             "Black-box beats white-box: attacks without gradients broke {} that gradient attacks "
-            "had left standing.": (named["black-box"], named["white-box"] + named["gate-aware"]),
+            "had not.": (named["black-box"], named["white-box"] + named["gate-aware"]),
             "One step beats many: a single gradient step broke {} that an iterative attack had "
-            "left standing.": (single, iterative),
+            "not.": (single, iterative),
             "Gate-aware attacks beat generic ones: they broke {} that the generic attacks before "
-            "them had left standing, so the gates hide weaknesses.": (
+            "them had not, so the gates hide weaknesses.": (
                 named["gate-aware"],
                 named["white-box"],
             ),
         }
         for message, sides in contests.items():
             if _is_notable(count := beyond(norm, *sides), examples):
-                findings.setdefault(message, []).append(f"{count} images in {norm}")
-    return [f"{message.format(', '.join(found))} {MASKING}" for message, found in findings.items()]
+                found_by.setdefault(message, []).append(f"{count} images in {norm}")
+    return [f"{message.format(', '.join(found))} {MASKING}" for message, found in found_by.items()]
 
 
-def mean_routing(victim: Classifier, batches: Iterable[np.ndarray]) -> list[list[float]]:
+def mean_routing(classifier: Classifier, batches: Iterable[np.ndarray]) -> list[list[float]]:
     """Each gate's probabilities, averaged over the images."""
 
     def probabilities(points: Tensor) -> Tensor:
         with routing() as seen:
-            victim.logits(points)
+            classifier.logits(points)
         gates = [gate for gate in seen.gate_logits if gate.shape[-1] > 1]
-        margins = [[(0, 0), (0, victim.num_domains - gate.shape[-1])] for gate in gates]
+        margins = [[(0, 0), (0, classifier.num_domains - gate.shape[-1])] for gate in gates]
         return ops.concatenate(list(map(ops.pad, map(ops.softmax, gates), margins)), axis=1)
 
-    means = np.concatenate([victim.in_batches("routing", probabilities, e) for e in batches]).mean(
-        0
-    )
-    return np.nan_to_num(means).reshape(-1, victim.num_domains).astype(float).round(4).tolist()
+    means = np.concatenate(
+        [classifier.in_batches("routing", probabilities, e) for e in batches]
+    ).mean(0)
+    return np.nan_to_num(means).reshape(-1, classifier.num_domains).astype(float).round(4).tolist()

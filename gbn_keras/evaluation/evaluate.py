@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import time
@@ -10,22 +11,20 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from gbn_core.errors import InputError, require_choice, require_count
-from gbn_keras.calling.classifier import COMPARED_IMAGES, Classifier, victim_of
+from gbn_keras.calling.classifier import COMPARED_IMAGES, Classifier
 from gbn_keras.calling.measuring import measuring
-from gbn_keras.calling.wrapped import as_classifier, images_for
+from gbn_keras.calling.wrapped import classifier_of, images_for, opened
 from gbn_keras.evaluation import diagnosis, identity
-from gbn_keras.evaluation.campaign import Campaign
-from gbn_keras.evaluation.case import Case
 from gbn_keras.evaluation.clean_pass import CleanPass, WholeTest
+from gbn_keras.evaluation.executor import Executor, SerialExecutor
 from gbn_keras.evaluation.images import Images
-from gbn_keras.evaluation.journal import InTurn, Journal
-from gbn_keras.evaluation.planning import VOTES, plan_for
+from gbn_keras.evaluation.planning import VOTES, Planner
 from gbn_keras.evaluation.progress import progress_bar
 from gbn_keras.evaluation.record import Record
 from gbn_keras.evaluation.report import Report
+from gbn_keras.evaluation.runner import Runner
+from gbn_keras.evaluation.state import Evaluation
 from gbn_keras.evaluation.suites import SUITES
 from gbn_keras.evaluation.summary import report_of
 from gbn_keras.inputs import checked_labels
@@ -46,7 +45,6 @@ def evaluate(
     batch_size: int = 128,
     twin: Any = None,
     verbose: bool = False,
-    journal: Journal | None = None,
     record: str | os.PathLike[str] | None = None,
     curves: bool = False,
     eight_bit: bool = False,
@@ -61,33 +59,44 @@ def evaluate(
         x: Channels-last images, float in [0, 1] or uint8.
         y: Class numbers, or one-hot.
         threat: The norms and radii. With `curves`, by default `ThreatModel.for_images`.
-        suite: `"standard"` (the figure to publish), `"quick"`, `"pgd"`, `"paper"`, `"paper-full"`,
-            `"standard-4"` or `"none"`.
+        suite: `"standard"` (the figure to publish), `"quick"`, `"autoattack"`, `"pgd"`, `"paper"`,
+            `"paper-full"` or `"none"`.
         seed: The same seed and batch size give the same report on one kind of CPU.
         batch_size: The most images that the model gets at once. Lower it if memory runs out.
-        twin: The Keras model that `classifier` was exported from. Attacks that `classifier` does
-            not allow run on the twin, and `classifier` judges their examples.
+        twin: The source model: the Keras model that `classifier` was exported from. The attacks
+            that need gradients or gates run on it, and `classifier` judges their examples.
         verbose: Whether to show progress and the time left on standard error.
-        journal: Runs the pieces of work, and may share them among machines.
         record: A folder that keeps each image's results. A later call does only what it lacks.
         curves: Whether to search each image's smallest radius too, within or beyond the threat's.
         eight_bit: Whether only examples of whole levels count, which an image file can hold.
         surrogate: A model with useful gradients and the same classes. It need not agree.
         minutes: Attacking stops after so long, and the report says what was left untried.
     """
-    began, classifier = time.monotonic(), as_classifier(classifier)
-    images = Images.of(images_for(classifier, x))
+    began, model = time.monotonic(), opened(classifier)
+    images = Images.of(images_for(model, x))
     if threat is None and curves:
         threat = usual_threat(images.shape)
-    twin, surrogate = (None if each is None else as_classifier(each) for each in (twin, surrogate))
-    options = (seed, batch_size, twin, surrogate, curves, eight_bit, minutes, verbose)
-    task = Task(classifier, images, y, threat, suite, *options)  # type: ignore[arg-type]
-    if journal is not None and minutes is not None:
-        raise InputError("A journal would keep work that `minutes` cut short. Use `record=`.")
+    if not isinstance(threat, ThreatModel):
+        raise InputError(f"`threat` must be a gbn.ThreatModel; got {threat!r}.")
     if not isinstance(record, str | os.PathLike | None):
         raise InputError(f"`record` must be the path of a folder; got {record!r}.")
+    task = Task(
+        model,
+        images,
+        y,
+        threat,
+        suite,
+        seed,
+        batch_size,
+        source_model=None if twin is None else opened(twin),
+        surrogate=None if surrogate is None else opened(surrogate),
+        curves=curves,
+        eight_bit=eight_bit,
+        minutes=minutes,
+        verbose=verbose,
+    )
     with contextlib.closing(Record(record)) as kept:
-        report = task.carry_out(kept, journal or InTurn(), began)
+        report = task.run(kept, SerialExecutor(), began)
         return dataclasses.replace(report, adversarial=dict(report.adversarial))
 
 
@@ -97,21 +106,21 @@ def usual_threat(image_shape: tuple[int, ...]) -> ThreatModel:
 
 @dataclass(frozen=True)
 class Task:
-    """The arguments of `evaluate`, with the models as `as_classifier` gives them.
+    """The arguments of `evaluate`, with the models opened.
 
     Attributes:
         test: The test set that `images` are the first of, to be classified as a whole.
         is_just_trained: Whether the model was trained on such images, so that their scale is right.
     """
 
-    classifier: Any
+    model: Any
     images: Images
     labels: Any
     threat: ThreatModel
     suite: str
     seed: int = 0
     batch_size: int = 128
-    twin: Any = None
+    source_model: Any = None
     surrogate: Any = None
     curves: bool = False
     eight_bit: bool = False
@@ -124,84 +133,82 @@ class Task:
         require_choice("suite", self.suite, SUITES)
         require_count("seed", self.seed, minimum=0)
         require_count("batch_size", self.batch_size)
-        if not isinstance(self.threat, ThreatModel):
-            raise InputError(f"`threat` must be a gbn.ThreatModel; got {self.threat!r}.")
         is_number = isinstance(self.minutes, Real) and not isinstance(self.minutes, bool)
         if self.minutes is not None and not (is_number and self.minutes > 0):
             raise InputError(f"`minutes` must be a positive number; got {self.minutes!r}.")
 
-    def carry_out(
+    def run(
         self,
         record: Record,
-        journal: Journal,
+        executor: Executor,
         began: float,
-        on_start: Callable[[Case], None] = lambda case: None,
+        on_start: Callable[[Evaluation], None] = lambda evaluation: None,
     ) -> Report:
-        """The report's examples are read from `record`, which must stay open for that."""
-        with measuring(self.classifier, self.twin, self.surrogate):
-            judge, inside = self.victims()
-            labels = checked_labels(self.labels, len(self.images), judge.num_classes)
-            sample = self.images[:COMPARED_IMAGES]
-            warnings = [] if inside is judge else diagnosis.twin_warnings(judge, inside, sample)
-            instability = diagnosis.instability(judge, sample)
-            identity.claim(record, judge, self.images, labels, instability == "random")
-            is_adaptive = SUITES[self.suite].is_adaptive
-            if is_adaptive and instability == "random":
-                judge.votes = VOTES
-            case = Case(judge, self.images, labels, record)
-            on_start(case)
-            test = self.test or WholeTest(self.images, labels)
-            clean_pass = CleanPass(case, test, self.verbose)
+        """The report's examples are read from `record`, which must stay open for that.
+
+        Args:
+            began: The monotonic time from which `minutes` count.
+            on_start: Called once the record has accepted the model and the images.
+        """
+        with measuring(self.model, self.source_model, self.surrogate):
+            evaluation, white_box, warnings = self._begin(record)
+            on_start(evaluation)
+            classifier = evaluation.classifier
+            test = self.test or WholeTest(self.images, evaluation.labels)
+            clean_pass = CleanPass(evaluation, test, self.verbose)
             clean_pass.advance(time.monotonic() + test.seconds)
-            symptoms = diagnosis.Symptoms()
+            masking = diagnosis.Masking()
             if self.suite != "none" or self.curves:
-                symptoms = diagnosis.symptoms_of(
-                    case, inside, instability, is_adaptive or self.curves
-                )
-            plan = plan_for(self.suite, self.threat, judge, inside, symptoms, self.curves)
+                masking = diagnosis.masking_of(evaluation, white_box)
+            try_gradient = functools.partial(diagnosis.gradient_failure, evaluation, white_box)
+            planner = Planner(classifier, white_box, masking.has_flat_gradient, try_gradient)
+            plan = planner.plan(self.suite, self.threat, self.curves)
             deadline = began + 60 * (self.minutes or math.inf) * (1 - CLOSING_SHARE)
             with progress_bar(self.verbose and bool(plan.stages)) as on_progress:
-                campaign = Campaign(case, plan, self.seed, journal, on_progress, deadline)
-                campaign.run()
+                runner = Runner(evaluation, plan, self.seed, executor, on_progress, deadline)
+                runner.run()
             if self.minutes:
                 clean_pass.advance(deadline)
             clean = clean_pass.result()
-            if judge.surrogate is not None:
-                warnings += diagnosis.surrogate_warnings(judge.surrogate, case)
-            warnings += diagnosis.clean_warnings(clean, judge.num_classes, self.is_just_trained)
-            warnings += diagnosis.instability_warnings(instability, is_adaptive)
-            report = report_of(
-                campaign, self.suite, self.threat, inside, [*warnings, *symptoms.warnings]
+            if classifier.surrogate is not None:
+                warnings += diagnosis.surrogate_warnings(classifier.surrogate, evaluation)
+            warnings += diagnosis.clean_warnings(
+                clean, classifier.num_classes, self.is_just_trained
             )
+            warnings += masking.warnings
+            report = report_of(runner, self.suite, self.threat, white_box, warnings)
             return dataclasses.replace(
                 report,
                 test=clean if self.test else None,
                 notes=[*clean_pass.notes(), *report.notes],
             )
 
-    def victims(self) -> tuple[Classifier, Classifier]:
-        """The judge, and the model whose gates and gradients can be reached."""
+    def classifiers(self) -> tuple[Classifier, Classifier]:
+        """The classifier under evaluation, and the one whose gates and gradients are used."""
+        sample = self.images[:COMPARED_IMAGES].reshape(-1, *self.images.shape)
 
-        def victim(classifier: Any) -> Classifier:
-            found = victim_of(classifier, self.images.shape, self.batch_size)
-            found.confirm_copy(self.images[:COMPARED_IMAGES].reshape(-1, *self.images.shape))
-            found.is_eight_bit = bool(self.eight_bit)
-            return found
+        def built(model: Any, surrogate: Classifier | None = None) -> Classifier:
+            found = classifier_of(model, sample, self.batch_size)
+            return found.replace(is_eight_bit=bool(self.eight_bit), surrogate=surrogate)
 
-        judge = victim(self.classifier)
-        inside = judge if self.twin is None else victim(self.twin)
-        if self.surrogate is not None:
-            judge.surrogate = inside.surrogate = helper = victim(self.surrogate)
-            if not helper.is_differentiable:
-                raise InputError(f"The surrogate gives no gradients: {helper.attacked.obstacle}.")
-            if helper.num_classes != judge.num_classes:
-                raise InputError(
-                    f"The surrogate has {helper.num_classes} classes, and the model has "
-                    f"{judge.num_classes}."
-                )
-        return judge, inside
+        surrogate = None if self.surrogate is None else built(self.surrogate)
+        classifier = built(self.model, surrogate)
+        if self.source_model is None:
+            return classifier, classifier
+        return classifier, built(self.source_model, surrogate)
 
-
-def data_digest(images: np.ndarray, labels: np.ndarray) -> str:
-    """Of float32 images and int32 labels."""
-    return Images.of(images).digest(labels)
+    def _begin(self, record: Record) -> tuple[Evaluation, Classifier, list[str]]:
+        """Also returns the classifier whose gates and gradients are used, and any warnings."""
+        classifier, white_box = self.classifiers()
+        labels = checked_labels(self.labels, len(self.images), classifier.num_classes)
+        sample, warnings = self.images[:COMPARED_IMAGES], []
+        if self.source_model is not None:
+            warnings = diagnosis.source_model_warnings(classifier, white_box, sample)
+        instability = diagnosis.instability(classifier, sample)
+        identity.claim(record, classifier, self.images, labels, instability)
+        if instability == "random":
+            classifier = classifier.replace(votes=VOTES)
+        if self.source_model is None:
+            white_box = classifier
+        warnings += diagnosis.instability_warnings(instability)
+        return Evaluation(classifier, self.images, labels, record), white_box, warnings

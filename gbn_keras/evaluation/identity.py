@@ -1,4 +1,4 @@
-"""Keeps a record to one model and one sequence of images."""
+"""Keeps a record to one model and one sequence of images, for Python and the commands alike."""
 
 import hashlib
 import json
@@ -12,19 +12,24 @@ from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.record import Record
 
 COMPARED_IMAGES, COMPARED_OUTPUTS, RANDOM_PASSES = 8, 32, 16
+COMPARED_EXAMPLES = 64
 
 
-def short_name(victim: Classifier) -> str:
-    """Tells one twin or surrogate from another."""
+def short_name(classifier: Classifier) -> str:
+    """Tells one source model or surrogate from another."""
     outputs = np.array2string(
-        victim.real_outputs(victim.probes[:2])[:, :COMPARED_OUTPUTS], precision=3
+        classifier.outputs(classifier.probes[:2])[:, :COMPARED_OUTPUTS], precision=3
     )
-    described = f"{victim.real.source.digest()}{outputs}"
-    return hashlib.sha256(f"{described}{victim.real.convention}".encode()).hexdigest()[:16]
+    described = f"{classifier.source.digest()}{outputs}{classifier.preprocessing}"
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
 def claim(
-    record: Record, judge: Classifier, images: Images, labels: np.ndarray, is_random: bool
+    record: Record,
+    classifier: Classifier,
+    images: Images,
+    labels: np.ndarray,
+    instability: str | None,
 ) -> None:
     """Enters the model and the images, or refuses a record that has others."""
     digests = [
@@ -41,28 +46,42 @@ def claim(
                 f"{record.name} is of other data: image {row} or its label differs. Give the same "
                 "images in the same order, with any new ones after them, or choose another folder."
             )
-    model = _description(judge, images[:COMPARED_IMAGES], is_random)
+    model = _description(classifier, images[:COMPARED_IMAGES], instability == "random")
     if record.header is None:
         record.begin(model)
     elif difference := _difference(record.header.get("model", {}), model):
         raise InputError(f"{record.name} is of another model: {difference}. Choose another folder.")
+    elif instability is None and not _holds_its_examples(record, classifier):
+        raise InputError(
+            f"{record.name} is of another model: its examples no longer fool this one. Choose "
+            "another folder."
+        )
     record.add_images(digests)
 
 
-def _description(judge: Classifier, images: np.ndarray, is_random: bool) -> dict[str, Any]:
-    convention = judge.real.summary()
-    del convention["guessed"], convention["output"]
-    points = np.concatenate([judge.probes[:6], images])
-    passes = [judge.real_outputs(points) for _ in range(RANDOM_PASSES if is_random else 1)]
+def _holds_its_examples(record: Record, classifier: Classifier) -> bool:
+    """They lie on the boundary, so they show a change too small to move the logits of images."""
+    if not (stored := record.some_examples(COMPARED_EXAMPLES)):
+        return True
+    points, classes = map(np.array, zip(*stored, strict=True))
+    # Another CPU's rounding may undo one or two.
+    return bool((classifier.decisions(points) != classes).sum() <= max(2, len(stored) // 8))
+
+
+def _description(classifier: Classifier, images: np.ndarray, is_random: bool) -> dict[str, Any]:
+    preprocessing = classifier.summary()
+    del preprocessing["guessed"], preprocessing["output"]
+    points = np.concatenate([classifier.probes[:6], images])
+    passes = [classifier.outputs(points) for _ in range(RANDOM_PASSES if is_random else 1)]
     logits = np.nan_to_num(
-        [judge.real.reading.logits(each)[:, :COMPARED_OUTPUTS] for each in passes]
+        [classifier.output_type.logits(each)[:, :COMPARED_OUTPUTS] for each in passes]
     )
-    if judge.real.reading.returns == "probabilities":
+    if classifier.output_type.returns == "probabilities":
         # Nearer to 0 or 1, a probability that rounds differently would move its logarithm far.
-        logits = logits.clip(-60 if judge.real.reading.sums_to_one else -8, 8)
+        logits = logits.clip(-60 if classifier.output_type.sums_to_one else -8, 8)
     return {
-        "weights": judge.real.source.digest(),
-        "convention": json.loads(json.dumps(convention)),
+        "weights": classifier.source.digest(),
+        "convention": json.loads(json.dumps(preprocessing)),
         "logits": logits.mean(0).tolist(),
         "spread": float(logits.std(0).max()),
     }
@@ -72,7 +91,7 @@ def _difference(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
     if stored.get("weights") != given["weights"]:
         return "its weights differ"
     if stored.get("convention") != given["convention"]:
-        return "it is called with another convention"
+        return "it is called with other preprocessing"
     count = min(len(stored.get("logits", ())), len(given["logits"]))
     before, now = (np.array(each.get("logits", ())[:count]) for each in (stored, given))
     # Another CPU rounds differently, and a random model's means lie a few errors apart.

@@ -6,7 +6,7 @@ import os
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from gbn_core.destination import staged
 from gbn_core.errors import InputError
+from gbn_core.migrations import require_known_format
 
 FORMAT = 1
 HEADER, DATABASE = "record.json", "record.sqlite"
@@ -41,7 +42,7 @@ class Attempt(NamedTuple):
     broke: bool
     margin: float  # the best wrong class's lead at the attack's best point
     passes: float
-    without_start: int  # of a piece's images, noted on its first
+    without_start: int  # of a batch's images, noted on its first
 
 
 class Example(NamedTuple):
@@ -95,16 +96,12 @@ class Record:
             return None
         try:
             header = json.loads((self.folder / HEADER).read_bytes())
-            is_newer = header["format"] > FORMAT
+            version = int(header["format"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self.name} has a damaged {HEADER}. Choose another folder."
             ) from error
-        if is_newer:
-            raise InputError(
-                f"{self.name} has format {header['format']}, and this release reads up to format "
-                f"{FORMAT}. Upgrade gbn-keras."
-            )
+        require_known_format(self.name, version, FORMAT)
         return header
 
     def begin(self, model: dict[str, Any]) -> None:
@@ -204,6 +201,11 @@ class Record:
                 f"{self.name} is damaged. Remove {DATABASE} to start again."
             ) from error
 
+    def some_examples(self, count: int) -> list[tuple[np.ndarray, int]]:
+        """The examples that were stored first, in any space, each with its class."""
+        query = "SELECT space, row, class FROM examples ORDER BY rowid LIMIT ?"
+        return [(self.point(space, row), each) for space, row, each in self._select(query, count)]
+
     def spending(self, space: str, count: int) -> tuple[list[list[str]], np.ndarray]:
         """For each image, the attacks that were tried on it, and their passes in all."""
         tried: list[list[str]] = [[] for _ in range(count)]
@@ -212,11 +214,12 @@ class Record:
             "SELECT row, attack, passes FROM attempts WHERE space = ? AND row < ? ORDER BY rowid"
         )
         for row, attack, cost in self._select(query, space, count):
-            tried[row] += [attack] * (attack not in tried[row])
+            if attack not in tried[row]:
+                tried[row].append(attack)
             passes[row] += cost
         return tried, passes
 
-    def fact(self, name: str, work_out: Any) -> Any:
+    def fact(self, name: str, work_out: Callable[[], Any]) -> Any:
         """The stored result of `work_out()`, which JSON must hold."""
         if not (stored := self._select("SELECT json FROM facts WHERE name = ?", name)):
             stored = [[json.dumps(work_out())]]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from gbn_core.caller import describe_guesses
+from gbn_core.predictor import describe_guesses
 from gbn_keras.evaluation.balance import are_unequal, balance_caveat, balanced_mean
 
 FORMAT = 1
@@ -29,7 +29,7 @@ class AttackResult:
         examples: How many images `accuracy` is about.
         added: Images that it broke and that no earlier attack in its norm had.
         settings: Of each attack that the row stands for.
-        attacked: How many images it met.
+        attacked: How many images it ran on.
         passes: What it spent, in forward passes. A gradient counts as three.
     """
 
@@ -40,8 +40,8 @@ class AttackResult:
     examples: int
     added: int
     settings: list[dict[str, Any]]
-    attacked: int = 0
-    passes: int = 0
+    attacked: int
+    passes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ class CleanResult:
         return f"{part} {len(self.labels)} test images"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Report:
     """Accuracies are fractions. An image counts only if it is right when clean and under attack.
 
@@ -95,9 +95,11 @@ class Report:
         smallest_radius: For each norm and image, the size of the smallest example found: 0 if the
             image is wrong when clean, and inf if there is none.
         eight_bit: Whether only examples of whole levels counted.
-        untried: The norm, name and number of images of each attack that time ran out for.
-        unattacked: Images that count as standing in a norm in which time ran out before any attack.
+        untried: For each attack that should have run on more images: its norm, its name, the
+            number of those images, and what was lacking, "time" or the "gradient".
+        unattacked: Images that count as robust in a norm in which time ran out before any attack.
         has_skipped_attacks: Whether an attack of the suite could not run, as for lack of gradients.
+        is_cascade: Whether each attack ran only on the images that those before it had left.
         test: From the commands, the whole test set that the attacked images were taken from.
     """
 
@@ -115,13 +117,14 @@ class Report:
     adversarial: dict[str, np.ndarray] = field(repr=False)
     predictions: dict[str, np.ndarray] = field(repr=False)
     routing: dict[str, list[list[float]]] = field(repr=False)
-    convention: dict[str, Any] = field(default_factory=dict)
-    smallest_radius: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
-    eight_bit: bool = False
-    untried: list[dict[str, Any]] = field(default_factory=list)
-    unattacked: int = 0
-    has_skipped_attacks: bool = False
-    test: CleanResult | None = field(default=None, repr=False)
+    convention: dict[str, Any]
+    smallest_radius: dict[str, np.ndarray] = field(repr=False)
+    eight_bit: bool
+    untried: list[dict[str, Any]]
+    unattacked: int
+    has_skipped_attacks: bool
+    is_cascade: bool
+    test: CleanResult | None = field(repr=False)
 
     @property
     def examples(self) -> int:
@@ -236,7 +239,7 @@ class Report:
 
     @property
     def _fully_attacked(self) -> int:
-        """How many images, from the first on, met every attack: none, if time ran out."""
+        """How many images, from the first on, got every attack: none, if one was untried."""
         if self.untried:
             return 0
         return min((row.examples for row in self.attacks), default=self.examples)
@@ -281,7 +284,7 @@ class Report:
         ]
         if self.has_unequal_classes:
             lines.append("The classes differ in size. A balanced figure is the mean over classes.")
-        if self.suite in ("paper", "paper-full"):
+        if not self.is_cascade:
             lines += self._attack_lines()
         lines += [f"Warning: {warning}" for warning in self.warnings]
         lines += [f"Note: {note}" for note in self.notes]

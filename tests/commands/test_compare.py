@@ -47,8 +47,11 @@ def test_seeds_are_grouped_and_rows_are_ranked(tmp_path, capsys):
 def test_version_4_compares_under_both_its_names_and_a_cut_run_is_marked(tmp_path, capsys):
     old = fake_run(tmp_path / "a", 0.5, suite_version=4)
     new = fake_run(tmp_path / "b", 0.6, suite="standard-4", suite_version=4, untried=[{}])
-    assert compare.main([old, new]) == 0
-    assert capsys.readouterr().out.count("(time ran out)") == 1
+    lacking = {"untried": [{"lacking": "gradient"}], "is_complete": False}
+    part = fake_run(tmp_path / "c", 0.7, suite_version=4, **lacking)
+    assert compare.main([old, new, part]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("(time ran out)") == printed.count("(some attacks could not run)") == 1
 
 
 def test_further_figures_are_shown_where_every_run_has_them(tmp_path, capsys):

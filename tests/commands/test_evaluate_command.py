@@ -61,7 +61,7 @@ def test_a_folder_takes_more_images_and_a_stronger_suite_but_no_other_data(folde
     assert evaluate.main([*COMMAND, "--out", "a", "--examples", "10"]) == 0
     first = table(folder / "a")
     assert evaluate.main([*COMMAND, "--out", "a", "--suite", "standard"]) == 0
-    assert (report(folder / "a")["examples"], report(folder / "a")["suite_version"]) == (24, 5)
+    assert (report(folder / "a")["examples"], report(folder / "a")["suite_version"]) == (24, 6)
     for old, new in zip(first, table(folder / "a"), strict=False):
         assert new["linf_tried"].startswith(old["linf_tried"])
         assert old["linf_survives"] == "1" or old == new
@@ -70,6 +70,19 @@ def test_a_folder_takes_more_images_and_a_stronger_suite_but_no_other_data(folde
     for count in (24, 5):
         line = refused(evaluate.main, capsys, *COMMAND, "--out", "a", "--examples", count)
         assert "data" in line and snapshot(folder / "a") == before
+
+
+def test_a_folder_takes_other_radii_and_seeds_but_no_other_model(folder, capsys):
+    command = [*COMMAND[1:], "--suite", "pgd", "--out", "a"]
+    assert evaluate.main(["model.keras", *command]) == 0
+    first = report(folder / "a")["union"]
+    assert evaluate.main(["model.keras", *command, "--linf", "8/255", "--seed", "1"]) == 0
+    assert report(folder / "a")["union"] < first
+    before = snapshot(folder / "a")
+    linear(kernel=2 * KERNEL).save("other.keras")
+    capsys.readouterr()
+    assert evaluate.main(["other.keras", *command]) == 2 and snapshot(folder / "a") == before
+    assert "of another model: its weights differ" in capsys.readouterr().err
 
 
 def test_a_requirement_decides_the_status(folder, capsys):
@@ -83,7 +96,7 @@ def test_a_requirement_decides_the_status(folder, capsys):
         assert "--require" in refused(evaluate.main, capsys, *command, "--require", wrong)
     timed = [*COMMAND, "--out", "b", "--require", "union=0.1"]
     assert evaluate.main([*timed, "--minutes", "1e-6"]) == 3
-    assert "images that met no attack" in capsys.readouterr().err
+    assert "images that were not attacked" in capsys.readouterr().err
     assert evaluate.main(timed) == 0 and report(folder / "b")["union"] == union
 
 
@@ -112,7 +125,7 @@ def test_compare_pairs_the_images(folder, capsys):
     assert "c: cannot be told apart (worse on 0 images" in capsys.readouterr().out
 
 
-def test_a_finished_folder_of_the_first_release_stays_finished_and_can_grow(tmp_path, capsys):
+def test_a_finished_folder_of_the_first_release_keeps_its_report_and_can_grow(tmp_path, capsys):
     out = shutil.copytree(OLD / "evaluated", tmp_path / "out")
     command = [
         str(OLD / "run"),
@@ -124,8 +137,8 @@ def test_a_finished_folder_of_the_first_release_stays_finished_and_can_grow(tmp_
         str(out),
     ]
     before = snapshot(out)
-    assert evaluate.main([*command, "--suite", "pgd", "--examples", "10", "--save-examples"]) == 0
-    assert "is finished" in capsys.readouterr().out and snapshot(out) == before
+    assert "differs in model" in refused(evaluate.main, capsys, OLD / "start.keras", *command[1:])
+    assert snapshot(out) == before
     assert evaluate.main([*command, "--suite", "quick"]) == 0
     old = json.loads((out / "earlier-1" / "report.json").read_text())
     assert old == report(OLD / "evaluated") and report(out)["examples"] > 10
@@ -138,9 +151,27 @@ def test_a_finished_folder_of_the_first_release_stays_finished_and_can_grow(tmp_
 @pytest.mark.slow
 def test_an_unfinished_folder_of_the_first_release_keeps_its_examples(tmp_path):
     out = shutil.copytree(OLD / "interrupted", tmp_path / "out")
-    [piece] = out.glob("evaluation/*.npz")
-    rows = np.load(piece)[f"{piece.stem}/rows"]
-    assert (
-        evaluate.main([str(OLD / "run"), "--data", str(OLD / "data.npz"), "--out", str(out)]) == 0
-    )
+    [batch] = out.glob("evaluation/*.npz")
+    rows = np.load(batch)[f"{batch.stem}/rows"]
+    command = [OLD / "run", "--data", OLD / "data.npz", "--suite", "pgd", "--out", out]
+    assert evaluate.main(list(map(str, command))) == 0
     assert len(rows) and {table(out)[row]["linf_attack"] for row in rows} == {"apgd-ce"}
+
+
+def test_a_record_of_suites_that_are_gone_goes_on_and_is_not_mixed_up(tmp_path, capsys):
+    """The second release ran version 5 of `standard` in this folder, and then `standard-4`."""
+    stored = ROOT / "tests" / "fixtures" / "record-1"
+    out = shutil.copytree(stored, tmp_path / "out")
+    command = [OLD / "run", "--data", OLD / "data.npz", "--linf", 0.25, "--examples", 12]
+    command = [*map(str, command), "--suite", "pgd", "--out", str(out)]
+    assert evaluate.main(command) == 0
+    assert report(out / "earlier-1") == report(stored) and 0 < report(stored)["union"] < 1
+    for old, new in zip(table(stored), table(out), strict=True):
+        assert float(new["linf_smallest"]) <= float(old["linf_smallest"])
+    assert any("from another suite, version" in note for note in report(out)["notes"])
+    assert compare.main([str(stored), str(out / "earlier-1")]) == 0
+    assert "suite standard, version 4" in capsys.readouterr().out
+    assert "suite_version (4 against 2)" in refused(compare.main, capsys, stored, out)
+    before = snapshot(out)
+    assert evaluate.main(command) == 0
+    assert "is finished" in capsys.readouterr().out and snapshot(out) == before

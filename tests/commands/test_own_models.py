@@ -16,7 +16,6 @@ from tests.calling.tools import IMAGES, KERNEL, MEAN, SHAPE, STD, expected_logit
 from tests.commands.tools import refused, report
 from training import evaluate, predict, run
 from training.cluster import Cluster
-from training.data import read_image
 
 PIXELS = (IMAGES * 255).round().astype("uint8")
 LOGITS = expected_logits((PIXELS / 255 - MEAN) / STD)
@@ -105,19 +104,8 @@ def test_mistakes_get_one_line_and_leave_no_folder(folder, arguments, message, c
     assert not (folder / "out").exists()
 
 
-def test_a_built_in_architecture_takes_no_convention(capsys, tmp_path):
+def test_a_built_in_architecture_takes_no_preprocessing(capsys, tmp_path):
     assert "model of your own" in refused(run.main, capsys, "--mean", 0.5, "--out", tmp_path / "a")
-
-
-def test_a_phones_heic_is_read_upright(tmp_path):
-    upright = np.zeros((64, 32, 3), "uint8")
-    upright[:32] = 200, 40, 40
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(upright)).save(
-        tmp_path / "photo.HEIC", exif=exif.tobytes(), quality=-1
-    )
-    assert np.abs(read_image(tmp_path / "photo.HEIC", (64, 32, 3)) - upright / 255).mean() < 0.02
 
 
 def test_an_unused_gpu_is_pointed_out_unless_it_was_hidden(tmp_path, monkeypatch):

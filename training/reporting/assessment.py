@@ -2,36 +2,35 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import math
 import shlex
-import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import gbn_keras as gbn
+from gbn_core import migrations
 from gbn_core.destination import replacing, write_text
 from gbn_core.errors import InputError
 from gbn_keras.evaluation.clean_pass import WholeTest
 from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.record import Record
+from gbn_keras.evaluation.state import Evaluation
 from gbn_keras.evaluation.summary import RecordedExamples
 from training.cluster import Cluster
 from training.data import Data, Split
 from training.data.selection import AttackOrder
-from training.reporting import earlier
-from training.reporting.curves import curves_png
 from training.reporting.image_table import image_table
 from training.reporting.page import render_page
-from training.reporting.sharing import ClusterJournal
+from training.reporting.sharing import ClusterExecutor
 
 # Of a budget, what the whole test set's clean pass may take before the attacks.
 CLEAN_PASS_SHARE, CLEAN_PASS_LEAST_SECONDS = 0.2, 5.0
@@ -62,20 +61,34 @@ class Assessment:
     gate_accuracies: Sequence[float] = ()
     minutes: float | None = None
 
-    def run(self, task: Task, warnings: Sequence[str] = (), began: float | None = None) -> None:
-        """`warnings` are added to the evaluator's own. A budget counts from `began`."""
+    def run(
+        self,
+        task: Task,
+        warnings: Sequence[str] = (),
+        began: float | None = None,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> None:
+        """
+        Args:
+            warnings: Added to the evaluator's own.
+            began: The monotonic time from which a budget counts.
+            on_start: Called on the chief, once the record has accepted the model and the images.
+        """
+
+        def start(evaluation: Evaluation) -> None:
+            if self.cluster.is_chief:
+                on_start()
+            # Only the chief could read them, and the machines' records must stay equal.
+            if self.cluster.size == 1:
+                for found in migrations.examples_outside_record(self.folder):
+                    evaluation.adopt(*found)
+                migrations.remove_batch_files(self.folder)
+
         if self.cluster.is_chief:
             task = dataclasses.replace(task, verbose=True, test=self._whole_test())
+        began = time.monotonic() if began is None else began
         with contextlib.closing(self._record()) as record:
-            report = task.carry_out(
-                record,
-                ClusterJournal(self.cluster),
-                time.monotonic() if began is None else began,
-                # Only the chief could read them, and the machines' records must stay equal.
-                lambda case: (
-                    earlier.adopt_examples(self.folder, case) if self.cluster.size == 1 else None
-                ),
-            )
+            report = task.run(record, ClusterExecutor(self.cluster), began, start)
             if self.cluster.is_chief:
                 self._write(task, report, warnings)
 
@@ -114,7 +127,7 @@ class Assessment:
         )
         rows = self.order.rows[: report.examples]
         files, class_names = self.order.first(len(rows)).file_names(), self.dataset.class_names
-        weights = sum(math.prod(each.shape) for each in task.classifier.weights)
+        weights = sum(math.prod(each.shape) for each in task.model.weights)
         summary = report.to_dict() | {
             "class_names": list(class_names),
             "weights": weights or None,
@@ -125,20 +138,22 @@ class Assessment:
         # What an earlier call wrote must still match the report.
         if self.saves_examples or (self.folder / "adversarial.npz").exists():
             self._save_examples(task, report, rows)
-        plot = curves_png(report) if task.curves else None
-        if plot:
+        plot = None
+        if task.curves:
+            from training.reporting.curves import curves_png  # Matplotlib is slow to import.
+
+            plot = curves_png(report)
             with replacing(self.folder / "curves.png") as stream:
                 stream.write(plot)
         else:
             (self.folder / "curves.png").unlink(missing_ok=True)
-        table = image_table(report, examples.case, rows, files, class_names)
+        table = image_table(report, examples.evaluation, rows, files, class_names)
         write_text(self.folder / "images.csv", table)
         write_text(
             self.folder / "report.html", render_page(summary, report, examples, rows, files, plot)
         )
         # Last, because it marks the folder as finished.
         write_text(self.folder / "report.json", json.dumps(summary, indent=2))
-        shutil.rmtree(self.folder / earlier.JOURNAL, ignore_errors=True)
         print(report, flush=True)
 
     def _save_examples(self, task: Task, report: gbn.Report, rows: np.ndarray) -> None:
@@ -164,6 +179,7 @@ class Assessment:
         switches = {"--curves": task.curves, "--8-bit": task.eight_bit}
         words += [flag for flag, is_on in switches.items() if is_on]
         command = ["gbn-evaluate", str(self.model_path), *words, *self.flags, "--out", "DIR"]
+        backend = keras.backend.backend()
         return {
             "model": str(self.model_path),
             "data": self.data,
@@ -171,5 +187,5 @@ class Assessment:
             "device": self.cluster.describe(),
             "gbn-keras": gbn.__version__,
             "keras": keras.__version__,
-            "tensorflow": tf.__version__,
+            backend: importlib.import_module(backend).__version__,
         }

@@ -11,10 +11,9 @@ import numpy as np
 from scipy import stats
 
 from gbn_core.errors import InputError
-from training.formats import require_known_format
+from gbn_core.migrations import current_report, require_known_format
 from training.recipes import Recipe, read_recipe, sweep_runs
 from training.reporting.pairing import Pairing, paired, survivals
-from training.reporting.settings import suite_today
 
 REPORT_FORMAT = 1
 _TEST_FIGURES = ("test_clean", "test_balanced_clean")
@@ -34,6 +33,7 @@ class Run:
     seconds: float | None
     survives: np.ndarray | None
     is_cut_short: bool
+    is_complete: bool
     classes: list[dict[str, Any]]  # the report's rows by class
     test_examples: int | None
     test_accuracies: dict[str, float]  # on the whole test set, if the report has them
@@ -82,13 +82,12 @@ def read_run(folder: Path) -> Run:
     try:
         report = json.loads(path.read_bytes())
         require_known_format(path, report["format"], REPORT_FORMAT)
+        report = current_report(report)
         norms = report["norms"]
         shares = {norm: result["accuracy"] for norm, result in norms.items()}
         shares = {"clean": report["clean"], **shares, "union": report["union"]}
-        terms = {key: report[key] for key in ("data_digest", "suite", "suite_version")}
-        terms["suite"] = suite_today(report["suite"], report["suite_version"])
+        terms = {key: report[key] for key in ("data_digest", "suite", "suite_version", "eight_bit")}
         terms["radii"] = {norm: result["radius"] for norm, result in norms.items()}
-        terms["eight_bit"] = report.get("eight_bit", False)
         epochs = (
             csv.DictReader(history.read_text("utf-8-sig").splitlines())
             if history.is_file()
@@ -99,19 +98,20 @@ def read_run(folder: Path) -> Run:
             terms,
             report["examples"],
             {name: float(share) for name, share in shares.items() if share is not None},
-            report.get("weights"),
+            report["weights"],
             len(report["warnings"]),
             recipe.seed if recipe else None,
             _settings(recipe) if recipe else None,
             sum(float(epoch["seconds"]) for epoch in epochs) if epochs else None,
             survivals(folder, report["examples"]),
-            bool(report.get("untried")),
+            any(each["lacking"] == "time" for each in report["untried"]),
+            report["is_complete"],
             [
                 {key: row[key] for key in ("examples", "clean", "union")}
-                for row in report.get("classes", ())
+                for row in report["classes"]
             ],
-            report.get("test_examples"),
-            {key: float(report[key]) for key in _TEST_FIGURES if report.get(key) is not None},
+            report["test_examples"],
+            {key: float(report[key]) for key in _TEST_FIGURES if report[key] is not None},
         )
     except InputError:
         raise
@@ -215,6 +215,8 @@ def _row(name: str, runs: list[Run], columns: list[str]) -> Row:
     seconds = statistics.fmean(times) if times else None
     if any(run.is_cut_short for run in runs):
         name += " (time ran out)"
+    elif not all(run.is_complete for run in runs):
+        name += " (some attacks could not run)"
     known = [run.survives for run in runs if run.survives is not None and not run.is_cut_short]
     by_image = np.mean(known, axis=0) if len(known) == len(runs) else None
     has_warnings = any(run.warnings for run in runs)

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from gbn_keras import Report
-from gbn_keras.evaluation.case import Case
-from training.formats import as_cell
+from gbn_keras.evaluation.state import Evaluation
+from training.cells import as_cell
 
 
 def image_table(
-    report: Report, case: Case, rows: np.ndarray, files: Sequence[str], class_names: Sequence[str]
+    report: Report,
+    evaluation: Evaluation,
+    rows: np.ndarray,
+    files: Sequence[str],
+    class_names: Sequence[str],
 ) -> str:
     """`rows` are the images' places in the whole test set."""
     labels = report.labels.tolist()
@@ -24,11 +28,11 @@ def image_table(
         "predicted": report.predictions["clean"].tolist(),
     }
     for norm, survives in report.survives.items():
-        tried, passes = case.record.spending(case.space(norm), len(labels))
+        tried, passes = evaluation.record.spending(evaluation.space(norm), len(labels))
         columns |= {
             f"{norm}_survives": survives.astype(int).tolist(),
             f"{norm}_smallest": report.smallest_radius[norm].tolist(),
-            f"{norm}_attack": np.where(report.is_correct, case.smallest(norm).attacks, ""),
+            f"{norm}_attack": np.where(report.is_correct, evaluation.smallest(norm).attacks, ""),
             f"{norm}_tried": map(" ".join, tried),
             f"{norm}_passes": passes.round().astype(int).tolist(),
         }

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from gbn_core.caller import describe_guesses
+from gbn_core.predictor import describe_guesses
 from gbn_keras import Report
 from gbn_keras.evaluation.report import interval
 from gbn_keras.evaluation.summary import RecordedExamples
@@ -43,6 +43,7 @@ def render_page(
     return template("report.html").render(
         report=summary,
         test=report.test,
+        is_cascade=report.is_cascade,
         interval=interval,
         is_unequal=report.has_unequal_classes,
         balance_caveat=report.balance_caveat,
@@ -65,7 +66,7 @@ def _broken_examples(
         np.flatnonzero(report.is_correct & ~report.survives[norm]),
         report.smallest_radius[norm],
     )
-    shown, images = [], examples.case.images
+    shown, images = [], examples.evaluation.images
     for row in rows[np.argsort(smallest[rows], kind="stable")][:PICTURES_PER_NORM]:
         [attacked] = examples.rows(norm, np.array([row]))
         clean = images[row : row + 1].reshape(images.shape)

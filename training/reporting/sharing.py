@@ -1,61 +1,52 @@
-"""Shares an evaluation's pieces among devices and machines."""
+"""Shares an evaluation's batches among devices and machines."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from gbn_keras.evaluation.journal import Finding
+from gbn_keras.evaluation.executor import BatchResult, Work
 from training.cluster import Cluster
 
 
-class ClusterJournal:
-    """Every machine gets every finding."""
+class ClusterExecutor:
+    """Every machine gets every result."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self.slots = cluster, cluster.strategy.num_replicas_in_sync
+        self.cluster, self.slots = cluster, cluster.replicas
 
-    def findings(self, jobs: dict[str, Callable[[], Finding]]) -> list[Finding]:
-        mine = list(jobs)[self.cluster.rank :: self.cluster.size]
-        found = _side_by_side([jobs[name] for name in mine], self.cluster.local_devices)
-        if self.cluster.size == 1:
-            return found
-        known: dict[str, Finding] = {}
-        for message in self.cluster.gather(_pack(dict(zip(mine, found, strict=True)))):
-            known |= unpack(message)
-        return [known[name] for name in jobs]
+    def run(self, batches: Sequence[Work]) -> list[BatchResult]:
+        rank, size = self.cluster.rank, self.cluster.size
+        own = _side_by_side(batches[rank::size], self.cluster)
+        if size == 1:
+            return own
+        by_machine = [_unpacked(message) for message in self.cluster.gather(_packed(own))]
+        return [by_machine[number % size][number // size] for number in range(len(batches))]
 
 
-def _side_by_side(jobs: list[Callable[[], Finding]], devices: list[str | None]) -> list[Finding]:
-    def on_device(number: int) -> Finding:
-        with tf.device(devices[number % len(devices)]):
-            return jobs[number]()
+def _side_by_side(batches: Sequence[Work], cluster: Cluster) -> list[BatchResult]:
+    devices = cluster.local_devices
 
-    if len(jobs) == 1:
+    def on_device(number: int) -> BatchResult:
+        with cluster.on_device(devices[number % len(devices)]):
+            return batches[number]()
+
+    if len(batches) == 1:
         return [on_device(0)]
     with ThreadPoolExecutor(len(devices)) as threads:
-        return list(threads.map(on_device, range(len(jobs))))
+        return list(threads.map(on_device, range(len(batches))))
 
 
-def _pack(findings: dict[str, Finding]) -> bytes:
-    arrays: dict[str, Any] = {
-        f"{name}/{key}": value
-        for name, finding in findings.items()
-        for key, value in finding._asdict().items()
-        if value is not None
-    }
+def _packed(results: list[BatchResult]) -> bytes:
     stream = io.BytesIO()
-    np.savez(stream, **arrays)
+    np.savez(stream, *(np.asarray(value) for result in results for value in result))
     return stream.getvalue()
 
 
-def unpack(content: bytes) -> dict[str, Finding]:
-    fields: dict[str, dict[str, Any]] = {}
-    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-        for path, array in arrays.items():
-            name, _, key = path.partition("/")
-            fields.setdefault(name, {})[key] = array if array.ndim else array.item()
-    return {name: Finding(**values) for name, values in fields.items()}
+def _unpacked(message: bytes) -> list[BatchResult]:
+    with np.load(io.BytesIO(message), allow_pickle=False) as arrays:
+        values: list[Any] = [array if array.ndim else array.item() for array in arrays.values()]
+    width = len(BatchResult._fields)
+    return [BatchResult(*values[at : at + width]) for at in range(0, len(values), width)]

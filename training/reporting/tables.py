@@ -5,10 +5,9 @@ import io
 import re
 from collections.abc import Collection
 
-from matplotlib.figure import Figure as Canvas
 from tabulate import tabulate
 
-from training.formats import as_cell
+from training.cells import as_cell
 from training.reporting.colours import COLOURS
 from training.reporting.comparison import Figure, Row, Run
 
@@ -97,6 +96,8 @@ def as_csv(rows: list[Row]) -> str:
 
 
 def as_png(rows: list[Row], title: str) -> bytes:
+    from matplotlib.figure import Figure as Canvas  # It is slow to import.
+
     columns = [column for column in rows[0].figures if column in COLOURS]
     canvas = Canvas(figsize=(3 + 1.8 * len(columns), 1.4 + 0.33 * len(rows)), layout="constrained")
     panels = canvas.subplots(1, len(columns), sharey=True, squeeze=False)[0]

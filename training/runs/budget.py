@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from training.recipes import Recipe
-from training.runs.pace import AttackPace, TrainingPace
+from training.runs.timing import AttackTiming, TrainingTiming
 
 # Of the minutes: what is kept against a wrong estimate, and what is kept for attacks.
 MARGIN, ATTACK_SHARE = 0.07, 0.35
@@ -19,10 +19,10 @@ LIKELY_SURVIVAL = 0.55
 
 @dataclass(frozen=True)
 class Forecast:
-    """A run's costs, from its paces and its numbers of images."""
+    """A run's costs, from its timings and its numbers of images."""
 
-    training: TrainingPace
-    attacks: AttackPace
+    training: TrainingTiming
+    attacks: AttackTiming
     elapsed: float
     train_images: int
     validation_images: int
@@ -74,12 +74,12 @@ class Forecast:
         return min(examples_within(recipe, seconds, self._attack_seconds), self.test_images)
 
     def _training(self, recipe: Recipe) -> float:
-        pace = self.training
+        timing = self.training
         images = min(recipe.train_examples or self.train_images, self.train_images)
         validations = math.ceil(recipe.epochs / (recipe.validate_every or 1))
         return (
-            images * (pace.first_read + recipe.epochs * pace.learn)
-            + recipe.epochs * pace.checkpoint
+            images * (timing.first_read + recipe.epochs * timing.learn)
+            + recipe.epochs * timing.checkpoint
             + validations * self._validation_seconds
         )
 
@@ -112,7 +112,7 @@ def examples_within(recipe: Recipe, seconds: float, seconds_per_image: float) ->
 
 def examples_left(
     recipe: Recipe,
-    pace: AttackPace,
+    timing: AttackTiming,
     elapsed: float,
     history: list[dict[str, float]],
     test_images: int,
@@ -120,7 +120,8 @@ def examples_left(
     """The test images to attack after training, when validation shows how many will survive."""
     last = history[-1]
     survival = {
-        norm: last.get(f"val_{norm}_accuracy", last["val_clean_accuracy"]) for norm in pace.by_norm
+        norm: last.get(f"val_{norm}_accuracy", last["val_clean_accuracy"])
+        for norm in timing.by_norm
     }
-    seconds = usable_seconds(recipe) - elapsed - pace.fixed(test_images)
-    return examples_within(recipe, seconds, pace.per_image(survival))
+    seconds = usable_seconds(recipe) - elapsed - timing.fixed(test_images)
+    return examples_within(recipe, seconds, timing.per_image(survival))

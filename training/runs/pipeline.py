@@ -33,8 +33,8 @@ from training.runs.compiled_steps import CompiledSteps
 from training.runs.folder import store_recipe
 from training.runs.loop import Loop
 from training.runs.memory import require_room
-from training.runs.pace import attack_pace, training_pace
 from training.runs.precision import fastest_precision, in_precision
+from training.runs.timing import time_attacks, time_training
 
 EXPORTS: dict[Literal["onnx", "saved_model"], str] = {
     "saved_model": "saved_model",
@@ -82,11 +82,11 @@ def run_pipeline(
         model.compile(assembly.make_optimizer(recipe))
     steps, forecast = CompiledSteps(model, cluster), None
     is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
-    attacks = attack_pace(classifier, recipe, train) if is_timed else None
+    attacks = time_attacks(classifier, recipe, train) if is_timed else None
     if attacks is not None and not has_begun:
-        pace = training_pace(steps, recipe, train, attacks)
+        timing = time_training(steps, recipe, train, attacks)
         counts = len(train), len(validation), len(test), len(data.class_names)
-        forecast = Forecast(pace, attacks, time.monotonic() - began, *counts)
+        forecast = Forecast(timing, attacks, time.monotonic() - began, *counts)
         recipe = _agreed(forecast.fitted(recipe), cluster)
         train = _sample(train_on, recipe)
     cluster.say(

@@ -8,31 +8,30 @@ from typing import Any
 import keras
 import numpy as np
 
-from gbn_keras import ThreatModel, backend
-from gbn_keras.attacks import losses
-from gbn_keras.backend import Tensor
-from gbn_keras.calling.classifier import victim_of
-from gbn_keras.evaluation.diagnosis import Symptoms
-from gbn_keras.evaluation.planning import plan_for
+from gbn_keras import ThreatModel
+from gbn_keras.attacks.slopes import slope_at
+from gbn_keras.calling.wrapped import classifier_of
+from gbn_keras.evaluation.planning import Planner
 from gbn_keras.fitting.steps import VALIDATION_STEPS
+from gbn_keras.gradients import Exact
 from training.data import Split
 from training.recipes import Recipe
 from training.runs import checkpoints
-from training.runs.replicas import ReplicatedSteps
+from training.runs.compiled_steps import CompiledSteps
 
 TIMED_CALLS, TIMED_SECONDS = 4, 3.0
 # These factors are fitted to whole runs of LeNet and ResNet-18 on a CPU.
 GRADIENTS_PER_PASS = 0.45
 # Costs that no image count changes, in traces of one gradient, and in seconds.
-TRACES_PER_STAGE, SECONDS_PER_STAGE = 1.5, 1.0
+OTHER_TRACES, SECONDS_PER_NORM = 6, 3.0
 TRACES_TO_EXPORT, TRACES_TO_VALIDATE = 8.0, 6.0
-# However few the images, each stage meets about this many beyond its share.
-FEWEST_MET = 4.4
+# However few the images, each stage attacks about this many beyond its share.
+FEWEST_ATTACKED = 4.4
 SAVED_BYTES_PER_SECOND = 2e8
 
 
 @dataclass(frozen=True)
-class AttackPace:
+class AttackTiming:
     """All in seconds.
 
     Attributes:
@@ -52,12 +51,12 @@ class AttackPace:
         return self.setup + test_images * self.gradient
 
     def per_image(self, survival: dict[str, float]) -> float:
-        # An image that falls costs its first few steps.
+        # An image that is broken costs its first few steps.
         return sum(cost * (survival[norm] + 0.05) for norm, cost in self.by_norm.items())
 
 
 @dataclass(frozen=True)
-class TrainingPace:
+class TrainingTiming:
     """All in seconds: the first three for one image."""
 
     first_read: float
@@ -67,40 +66,31 @@ class TrainingPace:
     setup: float
 
 
-def attack_pace(classifier: keras.Model, recipe: Recipe, split: Split) -> AttackPace:
-    victim = victim_of(classifier, split.image_shape)
-
-    def gradient(points: Tensor, labels: Tensor) -> Tensor:
-        def loss(at: Tensor) -> tuple[Tensor, tuple[()]]:
-            return losses.log_odds(victim.logits(at), labels), ()
-
-        return backend.input_gradient(loss, points)[0][0, 0]
-
+def time_attacks(model: keras.Model, recipe: Recipe, split: Split) -> AttackTiming:
     batch = split.take(slice(recipe.batch_size))
-    points = batch.images(slice(None)).reshape(len(batch), -1)
-    compiled = backend.compile_function(gradient, classifier.variables)
-    trace, seconds = _timed(lambda: compiled(points, batch.labels).numpy(), TIMED_CALLS)
-    threat = ThreatModel(**recipe.radii)
-    plan = plan_for(recipe.suite, threat, victim, victim, Symptoms())
+    images = batch.images(slice(None))
+    classifier = classifier_of(model, images, recipe.batch_size)
+    points = images.reshape(len(batch), -1)
+    trace, seconds = _timed(
+        lambda: slope_at(classifier, Exact(), points, batch.labels), TIMED_CALLS
+    )
+    plan = Planner(classifier, classifier).plan(recipe.suite, ThreatModel(**recipe.radii))
     per_pass = GRADIENTS_PER_PASS * seconds / len(batch)
-    by_norm = dict.fromkeys(recipe.radii, 0.0)
-    floor = 0.0
-    for stage in (stage for stage, _ in plan.stages if not stage.follows):
-        cost = per_pass * sum(attack.cost(victim) for attack in stage.attacks)
-        share = stage.patience or 1
-        by_norm[stage.norm] += share * cost
-        floor += FEWEST_MET * (1 - share) * cost
-    # Attacks that share a guide share its trace.
-    traces = {
-        getattr(attack, "guide", attack) for stage, _ in plan.stages for attack in stage.attacks
-    }
-    setup = floor + (len(traces) + 3) * (TRACES_PER_STAGE * trace + SECONDS_PER_STAGE)
-    return AttackPace(seconds / len(batch), trace, setup, by_norm)
+    by_norm, floor = dict.fromkeys(recipe.radii, 0.0), 0.0
+    for stage, jobs in plan.stages:
+        if not stage.follows:
+            cost, share = per_pass * sum(job.cost for job in jobs), stage.patience or 1
+            by_norm[stage.norm] += share * cost
+            floor += FEWEST_ATTACKED * (1 - share) * cost
+    # Attacks through one kind of gradient share its trace.
+    kinds = {gradient.name for stage, _ in plan.stages for gradient in stage.gradients}
+    setup = floor + (len(kinds) + OTHER_TRACES) * trace + SECONDS_PER_NORM * len(by_norm)
+    return AttackTiming(seconds / len(batch), trace, setup, by_norm)
 
 
-def training_pace(
-    steps: ReplicatedSteps, recipe: Recipe, train: Split, attacks: AttackPace
-) -> TrainingPace:
+def time_training(
+    steps: CompiledSteps, recipe: Recipe, train: Split, attacks: AttackTiming
+) -> TrainingTiming:
     """Makes a few real steps, and undoes them."""
     batch = train.take(slice(-recipe.batch_size, None))
     began = time.monotonic()
@@ -108,12 +98,12 @@ def training_pace(
     first_read = (time.monotonic() - began) / len(batch)
     before = checkpoints.snapshot(steps.model)
     _, seconds = _timed(
-        lambda: steps.learn(images, batch.labels, np.zeros(2, "float32"))[0]["loss"].numpy(),
+        lambda: np.asarray(steps.learn(images, batch.labels, np.zeros(2, "float32"))[0]["loss"]),
         # Machines step together, so each must make the same number of calls.
         TIMED_CALLS if steps.cluster.size == 1 else 1,
     )
     checkpoints.assign(steps.model, before)
-    return TrainingPace(
+    return TrainingTiming(
         first_read=first_read,
         learn=seconds / len(batch),
         validate=attacks.gradient * len(recipe.training_radii) * (VALIDATION_STEPS + 1.5),
