@@ -1,1 +1,1 @@
-"""Commands that measure the project against its peers. They are not part of the package."""
+"""Commands that measure the project. They are not part of the package."""

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gbn_keras as gbn
-from benchmarks.tables import PAGES, RESULTS, rebuilt
+from benchmarks.manual.tables import PAGES, RESULTS, rebuilt
 from tests.helpers import ROOT
 from training.data import load_data
 from training.recipes import Recipe, from_toml, overridden, read_recipe
@@ -125,7 +125,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_tables_are_those_of_the_stored_results(page):
-    """`python -m benchmarks.tables` rebuilds them."""
+    """`python -m benchmarks.manual.tables` rebuilds them."""
     assert rebuilt(page.read_text()) == page.read_text()
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import onnxruntime
@@ -10,24 +11,21 @@ from PIL import Image
 
 import export.run
 import gbn_keras as gbn
-from benchmarks.tables import RESULTS
 from gbn_core.locating import pretrained_file
-from gbn_keras.evaluation.evaluate import data_digest
 from gbn_keras.evaluation.suites import SUITES
 from gbn_keras.layers.inspection import gated_layers
 from tests.commands.tools import refused, report
-from tests.helpers import classes
+from tests.helpers import ROOT, classes
 from training import evaluate, predict
 from training.data import load_data
+from training.recipes import read_recipe
 
 
 def published(name):
-    return json.loads((RESULTS / f"pretrained-{name}.json").read_text())
+    return json.loads((ROOT / "benchmarks" / "results" / f"pretrained-{name}.json").read_text())
 
 
-@pytest.mark.parametrize(
-    ("name", "most_bytes"), [("mnist", 5e6), ("mnist-1", 5e6), ("cifar10", 12e6)]
-)
+@pytest.mark.parametrize(("name", "most_bytes"), [("mnist", 5e6), ("cifar10", 12e6)])
 def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most_bytes):
     content, figures = pretrained_file(name).read_bytes(), published(name)
     assert len(content) <= most_bytes
@@ -38,19 +36,25 @@ def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most
     assert gated_layers(gbn.models.pretrained(name))
 
 
-def test_the_first_releases_digit_model_is_kept_unchanged():
-    released = "db7234eeb65fb5e0768c6811fd122b0d58ac7de1331164f8154394dc1d63111e"
-    assert hashlib.sha256(pretrained_file("mnist-1").read_bytes()).hexdigest() == released
+def test_the_deleted_digit_model_says_where_it_is():
+    with pytest.raises(gbn.InputError, match=r"git show 5935fd8:\S+/mnist-1\.keras"):
+        gbn.models.pretrained("mnist-1")
 
 
-@pytest.mark.parametrize("name", ["mnist", "mnist-1"])
-def test_a_digit_model_has_its_published_clean_accuracy(name):
-    figures = published(name)
+def test_the_digit_cards_commands_are_a_chain_from_nothing():
+    card = pretrained_file("mnist").with_suffix(".md").read_text()
+    names, folders = zip(*re.findall(r"gbn-train (\S+) .*--out (\S+)", card), strict=True)
+    assert [read_recipe(name).model for name in names] == ["bandnet", *folders[:-1]]
+    assert names[-1] == "pretrained-mnist"
+
+
+def test_the_digit_model_has_its_published_clean_accuracy():
+    figures = published("mnist")
     test = load_data("mnist-sample").test.take(slice(figures["examples"]))
-    images = test.images(slice(None))
-    assert figures["data_digest"] == data_digest(images, test.labels.astype("int32"))
-    clean = np.mean(classes(gbn.models.pretrained(name), images) == test.labels)
-    assert clean == figures["clean"]
+    images, model = test.images(slice(None)), gbn.models.pretrained("mnist")
+    report = gbn.evaluate(model, images, test.labels, gbn.ThreatModel(linf=0.3), "none")
+    assert figures["data_digest"] == report.data_digest
+    assert np.mean(classes(model, images) == test.labels) == figures["clean"]
 
 
 def test_the_commands_take_it_by_name(tmp_path, capsys):

@@ -9,9 +9,9 @@ from gbn_keras.layers.inspection import all_layers
 
 
 def initialize_as_pytorch(model: keras.Model) -> None:
-    """Draws each dense and convolutional layer anew, gates included, within 1 / sqrt(fan in).
+    """Initializes every dense and convolutional kernel, gates included, within 1 / sqrt(fan in).
 
-    Biases are drawn alike. Layers that are not trainable keep their weights.
+    Biases get the same range. Layers that are not trainable keep their weights.
     """
     for layer in all_layers(model):
         if isinstance(layer, layers.Dense | layers.Conv2D) and layer.trainable:

@@ -1,4 +1,4 @@
-"""What the architectures share. Each is drawn with stock BatchNormalization, then converted."""
+"""What the architectures share. Each is built with stock BatchNormalization, then converted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,0 +1,1 @@
+"""Builds the tables and pictures of the manual."""

@@ -1,0 +1,1 @@
+"""Compares the training methods with each other."""

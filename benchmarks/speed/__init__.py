@@ -1,0 +1,1 @@
+"""Times training steps, attacks and exported models against other libraries."""
