@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import gbn_keras as gbn
-from export.loading import load_model
+from gbn_cli.loading import load_model
 from tests.reference_models import PAPER_THREAT, first_test_images
 from training.data import read_image
 from training.data.ordering import name_hashes

@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 import keras
 
+from gbn_core import names
 from gbn_keras.models.backbones import backbone
 from gbn_keras.models.bandnet import bandnet
 from gbn_keras.models.convnet import convnet
@@ -27,17 +28,9 @@ from gbn_keras.models.vgg import vgg16
 from gbn_keras.models.wide_lenet import wide_lenet
 from gbn_keras.models.wide_resnet import compact_resnet, preact_resnet18, wide_resnet
 
+# The commands list the names without importing Keras.
 ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
-    "lenet": lenet,
-    "convnet": convnet,
-    "bandnet": bandnet,
-    "resnet20": resnet20,
-    "resnet34": resnet34,
-    "vgg16": vgg16,
-    "wide_resnet": wide_resnet,
-    "wide_lenet": wide_lenet,
-    "preact_resnet18": preact_resnet18,
-    "compact_resnet": compact_resnet,
+    name: globals()[name] for name in names.ARCHITECTURES
 }
 
 __all__ = [
