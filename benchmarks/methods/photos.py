@@ -17,7 +17,7 @@ from benchmarks.measurements import Results
 from gbn_keras.choosing.run import ADAM
 from training.data import Split, hold_out, load_data, stratified_sample
 from training.data.batches import batches
-from training.runs.precision import fastest_precision, training_in
+from training.runs.precision import fastest_precision, in_precision
 
 BATCH = 64
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -38,13 +38,13 @@ def trained(variant: str, train: Split, classes: int, epochs: int, seed: int) ->
         for epoch in range(epochs)
         for batch in batches(whole, BATCH, seed=seed, epoch=epoch, crop=shape[0] // 8, flip=True)
     )
-    with training_in(model, fastest_precision(model, [])):
-        trainer = gbn.AdversarialModel(model, gbn.ThreatModel.for_images(shape), method)
-        trainer.compile(keras.optimizers.Adam(**ADAM["photos"]))
-        # Validation data that is never due spares the check for a collapse.
-        unused = train.images(slice(2)), train.labels[:2]
-        options = {"validation_data": unused, "validation_freq": epochs + 1, "verbose": 0}
-        trainer.fit(stream, epochs=epochs, steps_per_epoch=len(whole) // BATCH, **options)
+    trained_copy = in_precision(model, fastest_precision(model, []))
+    trainer = gbn.AdversarialModel(trained_copy, gbn.ThreatModel.for_images(shape), method)
+    trainer.compile(keras.optimizers.Adam(**ADAM["photos"]))
+    # Validation data that is never due spares the check for a collapse.
+    unused = train.images(slice(2)), train.labels[:2]
+    options = {"validation_data": unused, "validation_freq": epochs + 1, "verbose": 0}
+    trainer.fit(stream, epochs=epochs, steps_per_epoch=len(whole) // BATCH, **options)
     return model
 
 

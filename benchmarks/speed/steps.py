@@ -14,7 +14,7 @@ from benchmarks.speed.timing import Work, seconds, time_in_turn
 from training.cluster import Cluster
 from training.recipes import read_recipe
 from training.runs.assembly import make_optimizer
-from training.runs.precision import cpu_has_bfloat16_units, fastest_precision, training_in
+from training.runs.precision import cpu_has_bfloat16_units, fastest_precision, in_precision
 
 BATCH = 64
 RECIPES = {
@@ -63,11 +63,11 @@ def training_row(name: str, device: str, rounds: int) -> dict[str, Any]:
         )
         for half in {False, device != "cpu" or cpu_has_bfloat16_units()}
     }
-    with training_in(model, precision):
-        trainer = gbn.AdversarialModel(model, gbn.ThreatModel(**recipe.radii), method)
-        trainer.compile(make_optimizer(recipe.model_copy(update={"learning_rate": 0.001})))
-        ours: dict[str, Work] = {precision: lambda: trainer.train_on_batch(images, labels)}
-        row = time_in_turn(f"GBN training step, {name}", ours, references, rounds)
+    threat = gbn.ThreatModel(**recipe.radii)
+    trainer = gbn.AdversarialModel(in_precision(model, precision), threat, method)
+    trainer.compile(make_optimizer(recipe.model_copy(update={"learning_rate": 0.001})))
+    ours: dict[str, Work] = {precision: lambda: trainer.train_on_batch(images, labels)}
+    row = time_in_turn(f"GBN training step, {name}", ours, references, rounds)
     rate = operations_in_a_step(model, sum(recipe.steps.values())) / row["seconds"][precision]
     return row | {"matrix_product_share": rate / matrix_product_rate(precision, device)}
 
@@ -84,14 +84,9 @@ def fast_rows(device: str, rounds: int) -> list[dict[str, Any]]:
             "resnet18", shape, 5, normalization, gated_layers=None, weights=None, stages=stages
         )
         precision = fastest_precision(model, Cluster().gpu_details())
-        trainer = gbn.AdversarialModel(model, threat, name)
+        trainer = gbn.AdversarialModel(in_precision(model, precision), threat, name)
         trainer.compile(keras.optimizers.Adam(weight_decay=0.05))
-
-        def step() -> None:
-            with training_in(model, precision):
-                trainer.train_on_batch(images, labels)
-
-        return {f"{name}, {precision}": step}
+        return {f"{name}, {precision}": lambda: trainer.train_on_batch(images, labels)}
 
     def references(stages: int) -> dict[str, Work]:
         return {
