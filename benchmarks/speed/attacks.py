@@ -58,8 +58,9 @@ def pgd_row(
         "ART": lambda: art.generate(images, labels),
     }
     ours = gbn.attacks.PGD("linf", radius, steps=STEPS, step_size=size, random_start=False)
+    classifier = gbn.wrap(model)  # It keeps its traces from call to call.
     work = f"{STEPS}-step PGD, {name}, {len(images)} images"
-    return time_in_turn(work, {"PGD": lambda: ours(model, images, labels)}, references, rounds)
+    return time_in_turn(work, {"PGD": lambda: ours(classifier, images, labels)}, references, rounds)
 
 
 def standard_row(
@@ -73,9 +74,10 @@ def standard_row(
 ) -> dict[str, Any]:
     """Both sides give each norm's accuracy and the union, and skip what a norm has broken."""
     port, unions = torch_port(model).to(device), {}
+    classifier = gbn.wrap(model)
 
     def ours() -> None:
-        unions["ours"] = gbn.evaluate(model, images, labels, threat).union
+        unions["ours"] = gbn.evaluate(classifier, images, labels, threat).union
 
     def reference() -> None:
         robust = [
