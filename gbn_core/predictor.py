@@ -201,7 +201,3 @@ def describe_guesses(summary: dict[str, Any]) -> str:
     """A line for `Predictor.summary`; empty if all was stated."""
     guesses = ", ".join(f"{name}={summary[name]!r}" for name in summary.get("guessed", ()))
     return guesses and f"Guessed about the model: {guesses}. gbn.wrap or a flag overrides that."
-
-
-Predictor.reading = property(lambda self: self.output_type)  # SHIM
-Predictor.convention = property(lambda self: self.preprocessing)  # SHIM

@@ -83,6 +83,3 @@ def in_batches(
         return function(*batches)[:count]
 
     return np.concatenate([of_batch(start) for start in range(0, len(arrays[0]), size)])
-
-
-in_pieces = in_batches  # SHIM

@@ -57,7 +57,7 @@ def serve(path, images=IMAGES):
 
 
 def predict(loaded, images=IMAGES):
-    return loaded.caller(images.shape[1:]).predict_logits(images)
+    return loaded.predictor(images.shape[1:]).predict_logits(images)
 
 
 def assert_close(actual, expected):
@@ -424,7 +424,7 @@ def test_the_command_and_onnx_need_no_tensorflow(stored):
         "import numpy, export.run, export.loading\n"
         "model = export.loading.load_model('model.onnx')\n"
         "shape = model.image_shape\n"
-        "print(model.caller(shape).predict_logits(numpy.zeros((2, *shape))).shape)\n"
+        "print(model.predictor(shape).predict_logits(numpy.zeros((2, *shape))).shape)\n"
         "print({'tensorflow', 'keras', 'gbn_keras'} & set(sys.modules))",
         stored.folder,
     )

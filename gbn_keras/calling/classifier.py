@@ -187,8 +187,6 @@ class Classifier(Predictor):
 
     def logits_of(self, outputs: Tensor) -> Tensor:
         """From what its Keras model returned to someone else."""
-        if isinstance(outputs, Answer):  # SHIM
-            return self._logits_from(self._as_rows(outputs), ops)  # SHIM
         query = Query(self.output, self.output_type.width, self.reaches_scores)
         return self._logits_from(self._as_rows(answer_from(outputs, query)), ops)
 
@@ -278,9 +276,3 @@ class Classifier(Predictor):
         # A softmax may run along another axis than that of the classes.
         rebuilt = ops.convert_to_numpy(self.own_outputs(self._logits_from(answer, np)))
         return np.allclose(rebuilt, self.outputs(images), atol=SLACK, equal_nan=True)
-
-
-# SHIM
-from gbn_keras.calling.shims import install, victim_of  # noqa
-
-install(Classifier)

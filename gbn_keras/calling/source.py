@@ -42,9 +42,6 @@ class TensorSource(Source):
     shows_gates = hides_gates = is_thread_safe = False
     is_translation = is_approximate = has_own_backward = False
 
-    is_copy = property(lambda self: self.is_translation)  # SHIM
-    has_own_detours = property(lambda self: self.has_own_backward)  # SHIM
-
     def in_float32(self) -> "TensorSource":
         """The same model without mixed precision, as it is judged and exported."""
         return self

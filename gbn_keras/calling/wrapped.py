@@ -102,10 +102,6 @@ class WrappedModel(keras.Model):
     def image_shape(self) -> tuple[int | None, ...] | None:
         return declared_image_shape(self.source, self.preprocessing.channels_first)
 
-    @property  # SHIM
-    def convention(self) -> Any:  # SHIM
-        return self.preprocessing  # SHIM
-
     @property
     def input_shape(self) -> tuple[int | None, ...] | None:
         return None if self.image_shape is None else (None, *self.image_shape)
@@ -251,6 +247,3 @@ def classifier_in_training(model: keras.Model, image_shape: tuple[int, ...]) -> 
     # Training would not keep a dense layer's output within [0, 1].
     classifier = Classifier.of(source, logits, image_shape).checked()
     return dataclasses.replace(classifier, guessed=(*classifier.guessed, "returns"))
-
-
-as_classifier = opened  # SHIM

@@ -1,2 +1,0 @@
-from gbn_core.predictor import BATCH_SIZE, Predictor, describe_guesses  # noqa  # SHIM
-Caller = Predictor.of

@@ -1,1 +1,0 @@
-from gbn_core.preprocessing import RETURNS, Preprocessing as Convention  # noqa  # SHIM
