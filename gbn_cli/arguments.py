@@ -131,6 +131,3 @@ def _import(name: str) -> None:
             f"Cannot import {name} ({type(error).__name__}: {brief(error)}). Check that "
             f'`python -c "import {name}"` works in this folder.'
         ) from error
-
-
-convention_of = preprocessing_of  # SHIM

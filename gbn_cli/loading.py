@@ -75,7 +75,3 @@ def load_model(path: str | PathLike[str], preprocessing: Preprocessing = _UNSTAT
     if preprocessing.channels_first is not None and None not in shape:
         metadata = dataclasses.replace(metadata, image_shape=shape)
     return LoadedModel(kind, path, metadata, shape, source, wrapped.preprocessing, opened)
-
-
-LoadedModel.convention = property(lambda self: self.preprocessing)  # SHIM
-LoadedModel.caller = LoadedModel.predictor  # SHIM

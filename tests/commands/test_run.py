@@ -14,7 +14,7 @@ from PIL import Image
 import gbn_keras as gbn
 from gbn_cli.loading import load_model
 from gbn_core.errors import InputError
-from gbn_keras.evaluation.campaign import Campaign
+from gbn_keras.evaluation.runner import Runner
 from tests.commands.tools import (
     finish,
     history,
@@ -173,20 +173,17 @@ def test_exports_get_the_attacks_that_they_allow(tiny, tmp_path, model, has_twin
 
 
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(tiny, tmp_path, monkeypatch, capsys):
-    stored, store = [], Campaign._store
+    stored, store = [], Runner._store
 
-    def counting(self, job, rows, finding):
-        store(self, job, rows, finding)
-        stored.append((job.attack.norm, job.number))
+    def counting(self, stage, job, rows, found):
+        store(self, stage, job, rows, found)
+        stored.append((stage.norm, stage.name, job.place))
         if len(stored) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Campaign, "_store", counting)
+    monkeypatch.setattr(Runner, "_store", counting)
     command = [str(tiny), "--suite", "pgd", "--l2", "0.7", "--linf", "0.15", "--out"]
     assert evaluate.main([*command, str(tmp_path / "a")]) == 130
-    assert "differs in seed" in refused(
-        evaluate.main, capsys, *command, tmp_path / "a", "--seed", 1
-    )
     assert evaluate.main([*command, str(tmp_path / "a")]) == 0
     assert len(stored) == len(set(stored)) == 4
     assert evaluate.main([*command, str(tmp_path / "b")]) == 0

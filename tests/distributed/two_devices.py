@@ -103,11 +103,11 @@ def replicas_draw_different_noise():
 def the_commands_use_both(folder):
     devices, side_by_side = set(), sharing._side_by_side
 
-    def watched(jobs, names):
+    def watched(jobs, cluster):
         def noting(job):
             return lambda: (devices.add(tf.constant(0.0).device), job())[1]
 
-        return side_by_side([noting(job) for job in jobs], names)
+        return side_by_side([noting(job) for job in jobs], cluster)
 
     sharing._side_by_side = watched
     assert run.main([write_project(folder), "--linf", "0.25", "--out", str(folder / "run")]) == 0

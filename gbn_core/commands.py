@@ -1,1 +1,0 @@
-from gbn_cli.commands import *  # noqa: F403

@@ -1,1 +1,0 @@
-from gbn_cli.arguments import add_evaluation_flags  # noqa: F401

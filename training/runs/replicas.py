@@ -1,1 +1,0 @@
-from training.runs.compiled_steps import CompiledSteps as ReplicatedSteps  # noqa: F401
