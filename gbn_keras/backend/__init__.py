@@ -17,7 +17,6 @@ else:
         "Set KERAS_BACKEND=tensorflow."
     )
 
-HAS_DETOURS = _chosen.HAS_DETOURS
 Trainer = _chosen.Trainer
 add_bias = _chosen.add_bias
 apply_gradients = _chosen.apply_gradients

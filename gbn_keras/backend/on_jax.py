@@ -12,8 +12,6 @@ import numpy as np
 
 Function = Callable[..., Any]
 
-HAS_DETOURS = False
-
 
 def _values(variables: Sequence[keras.Variable]) -> list[jax.Array]:
     """As the innermost stateless scope has them."""

@@ -13,14 +13,13 @@ import keras
 import tensorflow as tf
 
 from gbn_core.errors import InputError
-from gbn_keras.backend import private
 from gbn_keras.backend.onednn import repair_kernel_gradients
+from gbn_keras.backend.private import call_flat, fused_batch_norm, optimization_barrier
 
 repair_kernel_gradients()
 
 Function = Callable[..., Any]
 
-HAS_DETOURS = True
 
 _REQUIRED = "<required>"
 
@@ -49,7 +48,7 @@ def compile_function(function: Function, variables: Sequence[keras.Variable] = (
         key = (tf.constant(0.0).device, *kinds)
         if key not in graphs:
             graphs[key] = trace(arguments, tensors)
-        return private.call_flat(graphs[key], tensors)
+        return call_flat(graphs[key], tensors)
 
     return call
 
@@ -98,7 +97,7 @@ def stored(values: tf.Tensor) -> tf.Tensor:
     """Inside `fused` only: computed once, where XLA would compute it again for each reader."""
 
     def barrier(values: tf.Tensor) -> tf.Tensor:
-        return tf.ensure_shape(private.optimization_barrier(values), values.shape)
+        return tf.ensure_shape(optimization_barrier(values), values.shape)
 
     return tf.custom_gradient(lambda at: (barrier(at), lambda upstream: upstream))(values)
 
@@ -245,7 +244,7 @@ def batch_normalization(
     features: tf.Tensor, gamma: Any, beta: Any, epsilon: float
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Normalizes images by their batch's moments in one kernel, and returns those moments too."""
-    outputs, mean, variance = private.fused_batch_norm(features, gamma, beta, epsilon)
+    outputs, mean, variance = fused_batch_norm(features, gamma, beta, epsilon)
     # The kernel returns the unbiased variance, and Keras keeps the biased one.
     count = tf.cast(tf.reduce_prod(tf.shape(features)[:3]), "float32")
     return outputs, mean, variance * (count - 1) / count

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gbn_keras.backend import private
+from gbn_keras.backend.private import wrap_kernel_gradients
 
 # The widest block of channels that any of its kernels works in.
 _BLOCK = 16
@@ -68,7 +68,7 @@ def repair_kernel_gradients() -> None:
     if not is_affected():
         return
     try:
-        private.wrap_kernel_gradients(_unstrided)
+        wrap_kernel_gradients(_unstrided)
     except (ImportError, AttributeError):
         warnings.warn(
             "On this CPU, oneDNN can give strided 1x1 convolutions a wrong gradient, and gbn-keras "

@@ -1,6 +1,5 @@
 """The Gated Batch Normalization layer."""
 
-from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Self
 
@@ -130,9 +129,7 @@ class GatedBatchNormalization(keras.Layer):
         features = ops.cast(inputs[0] if self._takes_probabilities else inputs, self.compute_dtype)
         return moments.scale_and_shift(features, *self.factors(inputs, training))
 
-    def factors(
-        self, inputs: Tensor, training: bool, gate: Callable[..., Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def factors(self, inputs: Tensor, training: bool, gate: Any = None) -> tuple[Tensor, Tensor]:
         """Each example's scale and shift. `gate` is a faster form of the layer's own."""
         features, probabilities = inputs if self._takes_probabilities else (inputs, None)
         features = ops.cast(features, self.compute_dtype)
@@ -147,7 +144,7 @@ class GatedBatchNormalization(keras.Layer):
         if route.needs_gates and self.gate is None:
             logits = gates.logits_behind(probabilities)
         elif route.needs_gates:
-            logits = gates.run_gate(gate or self.gate, features, bool(training))
+            logits = gates.run_gate(self.gate if gate is None else gate, features, bool(training))
         weights = self._branch_weights(logits, probabilities, route)
         mean, variance = self.moving_mean, self.moving_variance
         if is_learning:

@@ -120,7 +120,7 @@ def make_gate(kind: str, shape: Shape, num_domains: int, policy: Any) -> keras.L
     return gate
 
 
-def run_gate(gate: Callable[..., Tensor], features: Tensor, training: bool) -> Tensor:
+def run_gate(gate: Any, features: Tensor, training: bool) -> Tensor:
     """The gate's float32 logits, which the current routing records."""
     # The gate loss trains the gate alone.
     inputs = ops.stop_gradient(features) if training else features

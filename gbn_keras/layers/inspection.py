@@ -37,7 +37,7 @@ def trunk_layers(root: keras.Layer) -> list[keras.Layer]:
 
 def is_graph(layer: keras.Layer) -> bool:
     """Whether the layer is a Functional or Sequential model with no `call` of its own."""
-    kind = type(layer)
+    kind: Any = type(layer)
     # Functional has no public name. It is the class that makes a Model of a Function.
     stock = [each for each in kind.__mro__ if {keras.Function, keras.Model} <= {*each.__bases__}]
     if isinstance(layer, keras.Sequential):

@@ -122,7 +122,7 @@ def _on_rows(layer: keras.Layer, inputs: Any) -> Rows:
     return rows.scaled_and_shifted(*factors)
 
 
-def _gated_factors(layer: GatedBatchNormalization, rows: Rows, inputs: Any) -> tuple[Any, Any]:
+def _gated_factors(layer: keras.Layer, rows: Rows, inputs: Any) -> tuple[Any, Any]:
     """XLA drops the channels-last features, unless the gate needs more than their moments."""
     if layer.gate is None:
         return layer.factors([rows.channels_last(), inputs[1]], training=False)
