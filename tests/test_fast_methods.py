@@ -16,7 +16,7 @@ from gbn_keras.fitting.steps import make_step
 from gbn_keras.layers.gates import FineDetail
 from gbn_keras.methods import Fast, FastGBN
 from tests.helpers import ORDERS, batch, compiled, dense_net, flat_weights, gated_net, lengths
-from training.runs.precision import training_in
+from training.runs.precision import in_precision
 
 SHAPE = (16, 16, 3)
 THREAT = gbn.ThreatModel.for_images(SHAPE, 8 / 255)
@@ -214,9 +214,9 @@ def test_the_noise_gate_reads_exact_pixels_under_mixed_precision():
         return seen.gate_logits[0]
 
     exact = gate_logits()
-    with training_in(classifier, "mixed_bfloat16"):
-        assert classifier.get_layer("conv1").compute_dtype == "bfloat16"
-        np.testing.assert_array_equal(gate_logits(), exact)
+    classifier = in_precision(classifier, "mixed_bfloat16")
+    assert classifier.get_layer("conv1").compute_dtype == "bfloat16"
+    np.testing.assert_array_equal(gate_logits(), exact)
 
 
 def test_the_analyses_leave_out_the_normalization_inside_a_gate():

@@ -4,12 +4,12 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
-from export.arguments import import_modules
-from export.loading import LoadedModel
+from gbn_cli.arguments import import_modules
+from gbn_cli.loading import LoadedModel
 from training.cluster import Cluster
 from training.data import Data, stratified_sample
 from training.recipes import Recipe, left_to_the_clock
-from training.recipes.schema import is_drawn
+from training.recipes.schema import is_architecture
 from training.recipes.validation import validated
 from training.recipes.variants import keys_for
 from training.run_data import data_of
@@ -23,9 +23,8 @@ SEEN_OF_A_CLASS, MOST_SEEN_VALUES = 400, 2**25
 
 def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Recipe, Data]:
     """The recipe with nothing left open, and its data."""
-    if cluster.size > 1:
-        cluster.strategy  # noqa: B018  (machines must meet before TensorFlow does any work)
-    start = None if is_drawn(recipe.model) else _starting_model(recipe, imports)
+    cluster.connect()
+    start = None if is_architecture(recipe.model) else _starting_model(recipe, imports)
     data = data_of(recipe, start, cluster)
     from gbn_keras.choosing.radii import are_two_valued
     from gbn_keras.choosing.run import method_settings, settings_for

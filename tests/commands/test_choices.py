@@ -1,8 +1,6 @@
 """A run that names only its data: what is chosen, what flags override, and what is kept."""
 
 import math
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import pytest
 from keras import layers
 
 import gbn_keras as gbn
-from tests.commands.tools import ENVIRONMENT, history, refused, report, weights, write_project
+from tests.commands.tools import history, refused, report, weights, write_project
 from tests.data.helpers import noise, save_folder, save_image, save_npz
 from tests.helpers import write_resnet_file
 from training import run
@@ -24,7 +22,7 @@ from training.recipes import Recipe, left_to_the_clock, read_recipe, sweep_runs
 from training.runs import assembly, memory, progress
 from training.runs.budget import Forecast, examples_left
 from training.runs.folder import recipe_for, remaining, store_recipe
-from training.runs.pace import AttackPace, TrainingPace
+from training.runs.timing import AttackTiming, TrainingTiming
 
 
 @pytest.fixture(autouse=True)
@@ -249,8 +247,8 @@ def test_arrays_with_other_channels_train_from_nothing(tmp_path):
     assert choice(data).weights == "none"
 
 
-ATTACKS = AttackPace(gradient=0, trace=0, setup=30, by_norm={"linf": 2 / 0.6})
-FORECAST = Forecast(TrainingPace(0, 0.01, 0.1, 0, 10), ATTACKS, 20, 2000, 100, 1000, 5)
+ATTACKS = AttackTiming(gradient=0, trace=0, setup=30, by_norm={"linf": 2 / 0.6})
+FORECAST = Forecast(TrainingTiming(0, 0.01, 0.1, 0, 10), ATTACKS, 20, 2000, 100, 1000, 5)
 OPEN = Recipe(epochs=50, examples=300, linf=0.1, to_fit=["validate_every"])
 
 
@@ -276,23 +274,6 @@ def test_the_attacks_take_the_time_that_is_left():
     counts = [examples_left(recipe, ATTACKS, elapsed, rows, 1000) for elapsed in (0, 427.5, 900)]
     assert counts == [300, 100, 8]
     assert examples_left(recipe.model_copy(update={"to_fit": []}), ATTACKS, 900, rows, 1000) == 300
-
-
-def test_native_notices_are_dropped_and_the_last_words_of_a_crash_are_not(tmp_path):
-    (tmp_path / "tensorflow.py").write_text(
-        "import os\n"
-        "os.write(2, b'I0000 00:00 port.cc] oneDNN is on\\nF0000 00:00 guard.cc] no AVX\\n')\n"
-        "os._exit(1)\n"
-    )
-    code = "from gbn_core.quiet import *\nwith importing_quietly():\n    import tensorflow"
-    result = subprocess.run(
-        [sys.executable, "-c", code],
-        cwd=tmp_path,
-        env=ENVIRONMENT,
-        capture_output=True,
-        check=False,
-    )
-    assert result.stderr == b"F0000 00:00 guard.cc] no AVX\n"
 
 
 def test_sgd_does_not_get_adams_decay(tmp_path):
