@@ -64,11 +64,12 @@ def test_float16_learns():
 @pytest.mark.parametrize("norm", ["l1", "l2"])
 def test_standard_is_sound_and_tight_on_a_linear_model(norm):
     model, data, distance = linear_problem(norm, 4)
-    unions = [
-        gbn.evaluate(model, *data, gbn.ThreatModel(**{norm: s * distance})).union
-        for s in (0.999, 1.001)
-    ]
-    assert unions == [1, 0]
+    below, above = (
+        gbn.evaluate(model, *data, gbn.ThreatModel(**{norm: s * distance})) for s in (0.999, 1.001)
+    )
+    assert (below.union, above.union) == (1, 0)
+    # Some kinds of gradient need TensorFlow, and the report must say that survivors escaped them.
+    assert not below.is_complete and {each["lacking"] for each in below.untried} == {"gradient"}
 
 
 def test_gate_aware_attacks_reach_hard_gates():

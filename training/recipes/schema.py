@@ -219,6 +219,3 @@ class Recipe(BaseModel):
             if norm in self.radii and norm in before.radii
         }
         return self.model_copy(update={"step_sizes": sizes})
-
-
-is_drawn = is_architecture
