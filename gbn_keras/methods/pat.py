@@ -10,10 +10,10 @@ from keras import layers, ops
 from gbn_core.errors import InputError
 from gbn_core.layout import fits
 from gbn_keras import backend
+from gbn_keras.attacks.gradient import finite
 from gbn_keras.attacks.losses import margin
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.gradients.ascent import ascent
 from gbn_keras.inputs import expected_shape
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.memory import Memory
@@ -67,8 +67,8 @@ class PAT(Method):
                 excess = ops.relu(_distance(embedding, anchor) - bound)[:, 0]
                 return margin(logits, step.labels) - excess / decay, embedding
 
-            gradient, _, embedding = ascent(lagrangian, point)
-            direction = L2.direction(gradient, point, ops.ones_like(point[:, :1]))
+            gradient, embedding = backend.input_gradient(lagrangian, point)
+            direction = L2.direction(finite(gradient), point, ops.ones_like(point[:, :1]))
             # The step is sized in LPIPS, by how fast a small move changes the embedding.
             speed = _distance(perceive(point + 0.1 * direction)[0], embedding) / 0.1
             return index + 1, ops.clip(point + direction * bound * decay / (speed + 1e-4), 0.0, 1.0)
