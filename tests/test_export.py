@@ -17,8 +17,8 @@ from onnx import helper
 import export
 import gbn_keras as gbn
 from export import run
-from export.arguments import import_modules
-from export.loading import load_model
+from gbn_cli.arguments import import_modules
+from gbn_cli.loading import load_model
 from gbn_core.destination import staged
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
@@ -421,8 +421,8 @@ def test_the_command_refuses_mistakes(stored, arguments, message, monkeypatch, c
 
 def test_the_command_and_onnx_need_no_tensorflow(stored):
     printed = python(
-        "import numpy, export.run, export.loading\n"
-        "model = export.loading.load_model('model.onnx')\n"
+        "import numpy, export.run, gbn_cli.loading\n"
+        "model = gbn_cli.loading.load_model('model.onnx')\n"
         "shape = model.image_shape\n"
         "print(model.predictor(shape).predict_logits(numpy.zeros((2, *shape))).shape)\n"
         "print({'tensorflow', 'keras', 'gbn_keras'} & set(sys.modules))",
