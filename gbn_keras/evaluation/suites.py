@@ -240,6 +240,23 @@ def _further_stages(norm: str, radius: float) -> list[Stage]:
     ]
 
 
+def _long_runs(norm: str, radius: float) -> list[Stage]:
+    """For the few images whose margins the short runs have all but closed."""
+    stage = functools.partial(
+        _shrinking, norm, radius, patience=0.05, ranks=_FIRST_TWO, steps=200, sparse=True
+    )
+    wide = _WIDE[norm]
+    exact = stage("shrinking-pgd-long", start_radius=(1 + wide) / 2, step_size=0.5)
+    if norm == "linf":
+        gates = SoftenedGates(1.6)
+        return [exact, stage("soft-gates-long", gradient=gates, start="noise", step_size=0.5)]
+    return [
+        exact,
+        stage("softened-long", gradient=SoftenedActivations(0.1), start="noise", start_radius=wide),
+        _stage("fmn", attacks.FMN(norm, radius), patience=0.05),
+    ]
+
+
 def _square(norm: str, radius: float, traits: Traits, alone: int, as_check: int) -> Stage:
     """With its queries where it is all there is, and where it only checks the gradients."""
     if not traits.has_gradients:
@@ -258,6 +275,7 @@ def _standard(norm: str, radius: float, traits: Traits) -> list[Stage]:
     stages = [
         *_first_stages(norm, radius),
         *_further_stages(norm, radius),
+        *_long_runs(norm, radius),
         *_apgd(norm, radius),
         _square(norm, radius, traits, alone=5000, as_check=600),
     ]
