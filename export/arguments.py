@@ -1,1 +1,0 @@
-from gbn_cli.arguments import *  # noqa: F403

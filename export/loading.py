@@ -1,1 +1,0 @@
-from gbn_cli.loading import *  # noqa: F403
