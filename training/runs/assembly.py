@@ -34,7 +34,9 @@ def make_method(recipe: Recipe) -> Method:
     own = {
         field.name: field for field in dataclasses.fields(kind) if field.name not in _METHOD_KEYS
     }
-    options = implied_method_options(recipe.method, recipe.data_rules) | recipe.method_options
+    options: dict[str, Any] = (
+        implied_method_options(recipe.method, recipe.data_rules) | recipe.method_options
+    )
     for name, value in options.items():
         if name not in own:
             raise InputError(
