@@ -13,10 +13,11 @@ from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.attacks import losses, objectives
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import LAST_LOOK, GradientAttack, Move, Slope, finite
+from gbn_keras.attacks.gradient import LAST_LOOK, GradientAttack, Move, Slope
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients import Gradient
+from gbn_keras.gradients.ascent import finite
 from gbn_keras.threat import Norm
 
 # The kinds that need nothing of a model but its logits.

@@ -12,7 +12,7 @@ from gbn_keras.attacks import losses, objectives
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack, Move, Slope
 from gbn_keras.attacks.objectives import Aim, Objective
-from gbn_keras.backend import Tensor, fused
+from gbn_keras.backend import Tensor
 from gbn_keras.threat import L2, Norm
 from gbn_keras.threat.solvers import row_sum
 
@@ -110,7 +110,6 @@ def _descent_from(origin: Tensor) -> Descent:
     return Descent(origin, fresh_adam(origin), zeros + np.inf, zeros, zeros > 0)
 
 
-@fused
 def _descend(
     norm: type[Norm], problem: Problem, state: Search, slope: Slope, limits: Limits, seed: Tensor
 ) -> Search:

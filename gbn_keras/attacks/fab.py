@@ -6,7 +6,6 @@ from typing import Any
 
 from keras import ops
 
-from gbn_keras import backend
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.gradient import GradientAttack, Move, Position, Slope
@@ -54,7 +53,6 @@ def _back_if_wrong(
     return Position(ops.where(is_wrong, closer, state.point))
 
 
-@backend.fused
 def _toward_boundary(
     norm: type[Norm], problem: Problem, state: Position, slope: Slope, *_: Any
 ) -> Position:

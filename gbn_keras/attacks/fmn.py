@@ -119,7 +119,6 @@ def _bisect(
     return Approach(point, norm.measure(far - problem.images), state.has_start, near, far)
 
 
-@backend.fused
 def _closer(
     norm: type[Norm], problem: Problem, state: Approach, slope: Slope, now: Decay, seed: Tensor
 ) -> Approach:

@@ -42,8 +42,6 @@ _BY_NAME: dict[str, Gradient] = {
     )
 } | {"averaged": Averaged()}
 
-finite = backend.fused(without_nan)
-
 
 class Slope(NamedTuple):
     """What the model says of a point. After a forward pass alone, it has only the logits."""
@@ -139,8 +137,7 @@ class GradientAttack(SearchAttack):
     def first_state(
         self, classifier: Classifier, problem: Problem, origins: np.ndarray, seed: np.int32
     ) -> Any:
-        tensors = keras.tree.map_structure(ops.convert_to_tensor, (problem, origins))
-        return self.init(*tensors, backend.fold_seed(seed, -1))
+        return self.init(problem, ops.convert_to_tensor(origins), backend.fold_seed(seed, -1))
 
     def stretches(self, classifier: Classifier) -> Iterator[Stretch]:
         for index, move in enumerate(self.moves()):
@@ -154,27 +151,24 @@ class GradientAttack(SearchAttack):
         move: Move,
         index: int,
         batch: Batch,
-        seen: int,
+        seen: Problem,
         seed: np.int32,
     ) -> Batch:
-        problem = Problem(*(values[:seen] for values in batch.problem))
-        points, size = as_numpy(batch.state.point)[:seen], len(batch.problem.labels)
+        points = as_numpy(batch.state.point)[: len(seen.labels)]
         if move.needs_gradient:
-            loss, data = objectives.shared(self.objective(problem))
-            found = self.gradient_for(problem, move.softening)(classifier, loss, points, data)
-            sampled = found.sampled_logits.swapaxes(0, 1)
-            slope = Slope(found.logits, found.gradient, found.loss[:, None])
+            loss, data = objectives.shared(self.objective(seen))
+            found = self.gradient_for(seen, move.softening)(classifier, loss, points, data)
+            slope = Slope(found.sampled_logits.swapaxes(0, 1), found.gradient, found.loss[:, None])
         else:
-            sampled = self.sampled_logits(classifier, points)
-            slope = Slope(sampled.mean(1))
-        trial = Trial(batch.state.point, filled(sampled, size))
+            slope = Slope(self.sampled_logits(classifier, points))
+        instead: Trial | tuple[()] = ()
         if classifier.is_eight_bit:
-            points = rounded(self.norm, problem.images, points, problem.radius)
-            trial = filled(Trial(points, self.sampled_logits(classifier, points)), size)
-        update = _compiled(move.rule, self.geometry, self.early_stop)
+            points = rounded(self.norm, seen.images, points, seen.radius)
+            instead = Trial(points, self.sampled_logits(classifier, points))
+        answers = filled((slope, instead), batch.problem.labels.shape[0])
         settings = keras.tree.map_structure(np.float32, move.settings)
-        state, best = update(batch, filled(slope, size), trial, settings, seed, np.int32(index))
-        return Batch(batch.problem, state, best)
+        update = _compiled(move.rule, self.geometry, self.early_stop)
+        return Batch(batch.problem, *update(batch, *answers, settings, seed, np.int32(index)))
 
 
 def as_gradient(gradient: Gradient | str) -> Gradient:
@@ -195,14 +189,19 @@ def averaged_like(other: Gradient, gradient: Gradient) -> Gradient:
 
 @functools.lru_cache(maxsize=128)
 def _compiled(rule: Rule, norm: type[Norm], early_stop: bool) -> Callable[..., tuple[Any, Best]]:
+    """Judges the state's point, or a trial instead of it, and applies the rule."""
+
+    @backend.fused
     def update(
-        batch: Batch, slope: Slope, trial: Trial, settings: Any, seed: Tensor, index: Tensor
+        batch: Batch, sampled: Slope, instead: Any, settings: Any, seed: Tensor, index: Tensor
     ) -> tuple[Any, Best]:
+        problem, state, best = batch
+        slope = sampled._replace(logits=ops.mean(sampled.logits, axis=1))
         if ops.is_tensor(slope.gradient):
-            slope = slope._replace(gradient=finite(slope.gradient))
-        state = rule(
-            norm, batch.problem, batch.state, slope, settings, backend.fold_seed(seed, index)
+            slope = slope._replace(gradient=without_nan(slope.gradient))
+        best = better(
+            norm, early_stop, problem, best, instead or Trial(state.point, sampled.logits)
         )
-        return state, better(norm, early_stop, batch.problem, batch.best, trial)
+        return rule(norm, problem, state, slope, settings, backend.fold_seed(seed, index)), best
 
     return backend.compile_function(update)

@@ -71,7 +71,7 @@ class IterativeAttack(SearchAttack):
             (traced, "steps", classifier.is_eight_bit), functools.partial(traced._steps, classifier)
         )
 
-        def advance(begin: int, end: int, batch: Batch, seen: int, seed: np.int32) -> Batch:
+        def advance(begin: int, end: int, batch: Batch, seen: Problem, seed: np.int32) -> Batch:
             return Batch(batch.problem, *steps(batch, np.int32(begin), np.int32(end), seed))
 
         length = max(5, min(self.iterations // 25, 200))

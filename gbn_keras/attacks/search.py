@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import keras
 import numpy as np
 
 from gbn_keras.attacks import losses
@@ -31,7 +32,7 @@ from gbn_keras.calling.classifier import Classifier
 
 
 class Batch(NamedTuple):
-    """Runs under way. Every array in it leads with the same number of rows."""
+    """Runs under way. Every tensor in it leads with the same number of rows."""
 
     problem: Problem
     state: Any
@@ -41,8 +42,8 @@ class Batch(NamedTuple):
 class Stretch(NamedTuple):
     """The steps between two looks at which runs are done."""
 
-    # From a batch, how many of its first rows the model must see, and a seed, to the next batch.
-    advance: Callable[[Batch, int, np.int32], Batch]
+    # From a batch, the first rows that the model must see (in NumPy) and a seed, to the next batch.
+    advance: Callable[[Batch, Problem, np.int32], Batch]
     passes: float
 
 
@@ -197,9 +198,10 @@ class _Search:
         known = None if self.hints.known is None else self.hints.known[owners]
         origins = attack.origins(problem, self.hints._replace(known=known), self.random)
         seed, spent, whole = np.int32(self.random.integers(2**31)), 0.0, attack.passes_per_run
-        # `going` lists the rows that still run, and `seen` rows cover them.
-        going, (seen, size) = np.arange(count), self._sizes(count)
+        # `going` lists the rows that still run, and the `seen` rows cover them.
+        going, (shown, size) = np.arange(count), self._sizes(count)
         owners, problem, origins = filled((owners, problem, origins), size)
+        seen, problem = rows_of(problem, slice(shown)), _as_tensors(problem)
         state = attack.first_state(self.classifier, problem, origins, seed)
         batch = Batch(problem, state, rows_of(self.best, owners))
         try:
@@ -211,9 +213,10 @@ class _Search:
                 yield spent / whole
                 if not len(going):
                     return
-                if self._sizes(len(going))[0] < seen:
-                    seen, size = self._sizes(len(going))
+                shown, size = self._sizes(len(going))
+                if shown < len(seen.labels):
                     owners, batch = rows_of((owners, batch), np.resize(going, size))
+                    seen, batch = rows_of(batch.problem, slice(shown)), _as_tensors(batch)
                     going = np.arange(len(going))
         finally:
             self._keep(batch, owners, going)
@@ -244,3 +247,7 @@ class _Search:
         if (lacks_start := self.attack.lacks_start(batch.state)) is not None:
             rows = rows[~as_numpy(lacks_start)[rows]]
         self.has_started[owners[rows]] = True
+
+
+def _as_tensors(arrays: Any) -> Any:
+    return keras.tree.map_structure(keras.ops.convert_to_tensor, arrays)
