@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import gc
 import weakref
 
@@ -21,7 +22,13 @@ NORMS = list(ORDERS)
 
 @pytest.fixture(scope="module")
 def linear():
-    return {norm: linear_problem(norm, 8) for norm in NORMS}
+    """The norms' models are alike, so they share one."""
+    problems = {norm: linear_problem(norm, 8) for norm in NORMS}
+    return {norm: (problems["l1"][0], *rest) for norm, (_, *rest) in problems.items()}
+
+
+# A wrapped model keeps its traces from one attack to the next.
+kept = functools.cache(gbn.wrap)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +44,7 @@ def assert_feasible(attack, found, images):
 
 
 def share_of_optimum(attack, model, images, labels):
-    found = attack(model, images, labels)
+    found = attack(kept(model), images, labels)
     assert_feasible(attack, found, images)
     weights = model.get_weights()[0][:, 1] * (1 - 2 * labels[:, None])
     flat = images.reshape(len(images), -1)
@@ -63,7 +70,7 @@ def test_white_box_attacks_break_all_just_outside_and_none_inside(linear, norm, 
     outside = 1.1 if norm == "l1" and kind is not attacks.FAB else 1.01
     for share in (0.999, outside):
         attack = kind(norm, share * distance)
-        found = attack(model, images, labels)
+        found = attack(kept(model), images, labels)
         assert_feasible(attack, found, images)
         assert ((classes(model, found) == labels) == (share < 1)).all()
 
@@ -87,7 +94,7 @@ def test_white_box_attacks_break_all_just_outside_and_none_inside(linear, norm, 
 def test_other_attacks_come_near_the_known_distance(linear, attack, beyond):
     model, (images, labels), distance = linear[attack.norm]
     attack = dataclasses.replace(attack, radius=beyond * distance)
-    found = attack(model, images, labels)
+    found = attack(kept(model), images, labels)
     assert_feasible(attack, found, images)
     assert (classes(model, found) != labels).all()
 
@@ -99,7 +106,9 @@ def test_fmn_breaks_a_model_that_is_flat_around_each_image(linear, norm):
     flat = keras.Sequential([model, layers.Lambda(lambda z: ops.clip(z, -limit, limit))])
 
     def robust(kind):
-        return (classes(flat, kind(norm, 1.2 * distance)(flat, images, labels)) == labels).sum()
+        return (
+            classes(flat, kind(norm, 1.2 * distance)(kept(flat), images, labels)) == labels
+        ).sum()
 
     assert (robust(attacks.FAB), robust(attacks.FMN)) == (8, 0)
 
@@ -109,7 +118,7 @@ def test_fmn_breaks_a_model_that_is_flat_around_each_image(linear, norm):
 def test_brendel_bethge_comes_near_the_known_distance(linear):
     model, (images, labels), distance = linear["l1"]
     attack = attacks.BrendelBethge("l1", 1.05 * distance, steps=200, step_size=0.01)
-    found = attack(model, images, labels)
+    found = attack(kept(model), images, labels)
     assert_feasible(attack, found, images)
     assert (classes(model, found) != labels).all()
 
@@ -163,7 +172,7 @@ def test_default_steps_reach_the_surface_even_with_a_tiny_gradient(norm):
     model = linear_classifier(kernel, np.array([1.0, 0.0]), (20, 20, 1))
     images, labels = np.full((4, 20, 20, 1), 0.5, "float32"), np.zeros(4, int)
     for radius in {"l1": (0.01, 100), "l2": (0.01, 5), "linf": (0.001, 0.4)}[norm]:
-        found = attacks.PGD(norm, radius)(model, images, labels)
+        found = attacks.PGD(norm, radius)(kept(model), images, labels)
         np.testing.assert_allclose(lengths(norm, found, images), radius, rtol=1e-3)
 
 
@@ -172,7 +181,7 @@ def test_nan_and_zero_gradients_leave_the_output_finite():
     for function in (ops.sqrt, ops.round):
         model = keras.Sequential([keras.Input(SHAPE), layers.Lambda(function), dense_net()])
         for attack in (attacks.PGD("l1", 1, steps=3), attacks.FAB("l2", 0.4, steps=3)):
-            assert_feasible(attack, attack(model, images, labels), images)
+            assert_feasible(attack, attack(kept(model), images, labels), images)
 
 
 def test_the_iterate_that_fooled_is_returned():
@@ -194,7 +203,7 @@ def test_the_iterate_that_fooled_is_returned():
 )
 def test_an_image_fares_the_same_alone_and_in_a_batch(net, attack):
     model, images, labels = net
-    alone = [attack(model, images[row : row + 1], labels[row : row + 1]) for row in range(6)]
+    alone = [attack(kept(model), images[row : row + 1], labels[row : row + 1]) for row in range(6)]
     np.testing.assert_allclose(np.concatenate(alone), attack(*net)[:6], atol=2e-3)
 
 
@@ -253,7 +262,7 @@ def test_traces_stay_bounded_and_die_with_the_model():
 def test_an_attack_follows_weights_that_change(linear):
     model, data, radius = linear_problem("linf", 4)
     attack = attacks.PGD("linf", radius, steps=2)
-    attack(model, *data)
+    attack(kept(model), *data)
     model.set_weights([-weight for weight in model.get_weights()])
     assert share_of_optimum(attack, model, *data).min() > 0.9999
 
@@ -263,7 +272,9 @@ def test_gate_aware_attacks_move_a_gate_that_hides_its_gradient(gating):
     model, images, labels = switch_model(gating, sharpness=100)
 
     def robust(kind, **options):
-        found = kind("linf", 0.1, steps=10, random_start=False, **options)(model, images, labels)
+        found = kind("linf", 0.1, steps=10, random_start=False, **options)(
+            kept(model), images, labels
+        )
         return (classes(model, found) == labels).sum()
 
     assert robust(attacks.APGD) == robust(attacks.ForcedBranch) == 8
@@ -278,7 +289,7 @@ def test_fmn_through_soft_gates_finds_the_known_distance_to_a_hard_gate():
     images[-1, 0, :, 0], labels[-1] = (1.0, 0.9), 1
 
     def robust(kind, radius):
-        return (classes(model, kind("l1", radius)(model, images, labels))[:-1] == 0).sum()
+        return (classes(model, kind("l1", radius)(kept(model), images, labels))[:-1] == 0).sum()
 
     assert robust(attacks.FMN, 0.11) == robust(attacks.SoftGatesFMN, 0.094) == 7
     assert robust(attacks.SoftGatesFMN, 0.11) == 0
@@ -305,6 +316,16 @@ def test_forced_branch_reaches_each_branch():
         (lambda: attacks.PGD("l3", 1), "l1, l2, linf"),
         (lambda: attacks.PGD("l2", 1, steps=0), "steps"),
         (lambda: attacks.Boundary("l1", 1), "l2"),
+        (lambda: attacks.FAB("l1", 1, gradient="straight"), "straight-through"),
+        (
+            lambda: attacks.APGD("l1", 1, gradient="surrogate")(dense_net(), *batch()),
+            "no surrogate",
+        ),
+        (lambda: attacks.SoftGates("l1", 1, gradient="surrogate"), "Leave out `gradient`"),
+        (lambda: attacks.TargetedAPGD("l1", 1, loss=lambda z, y: z[:, 0]), "takes no `loss`"),
+        (lambda: attacks.ShrinkingPGD("l1", 1, start="other"), "other-class"),
+        (lambda: attacks.ShrinkingPGD("l1", 1, ranks=(-1,)), "ranks"),
+        (lambda: attacks.ShrinkingPGD("l1", 1, start_radius=0.1), "in radii"),
         (lambda: attacks.GateEvasion("l2", 1, branch=7)(*switch_model()), "from 0 to 1"),
         (lambda: attacks.Steering("l2", 1)(dense_net(), *batch()), "gated layers"),
         (lambda: gbn.ThreatModel(), "needs a radius"),
@@ -329,7 +350,7 @@ def test_evasion_slips_under_a_gate_that_sends_noise_to_a_safe_branch():
     images, labels = np.full((8, 1, 9, 1), 0.5, "float32"), np.zeros(8, "int32")
 
     def robust(attack):
-        return (classes(model, attack(model, images, labels)) == labels).sum()
+        return (classes(model, attack(kept(model), images, labels)) == labels).sum()
 
     assert robust(attacks.APGD("linf", 0.1)) == 8
     assert robust(attacks.GateEvasion("linf", 0.1, gate_weight=0.0)) == 8

@@ -9,7 +9,23 @@ import numpy as np
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe
 from gbn_keras.attacks import PGD
+from gbn_keras.attacks.check import is_adversarial
 from gbn_keras.threat import ThreatModel
+
+
+class _StepwisePGD(PGD):
+    is_stepwise = True
+
+
+def _steps_to_break(probe: Probe, attack: _StepwisePGD) -> np.ndarray:
+    """The steps of one run before each image's first mistake; infinite if it makes none."""
+    found = attack.run(probe.classifier, probe.images, probe.labels)
+    is_broken = is_adversarial(
+        probe.classifier, attack.norm, attack.radius, probe.images, probe.labels, found.images
+    )
+    assert found.passes is not None
+    steps = np.maximum(np.ceil(found.passes / attack.gradient.passes) - 1, 0)
+    return np.where(probe.is_correct, np.where(is_broken, steps, np.inf), 0)
 
 
 @guarded
@@ -22,10 +38,16 @@ def accuracy_by_steps(
     """
     probe, curves = Probe(classifier, x, y), {}
     for norm, radius in threat.radii.items():
-        attack = PGD(
-            norm, radius, steps=steps, step_size=radius / 10, random_start=False, seed=seed
+        attack = _StepwisePGD(
+            norm,
+            radius,
+            steps=steps,
+            step_size=radius / 10,
+            random_start=False,
+            early_stop=True,
+            seed=seed,
         )
-        curves[norm] = (probe.steps_to_break(attack) > np.arange(steps + 1)[:, None]).mean(1)
+        curves[norm] = (_steps_to_break(probe, attack) > np.arange(steps + 1)[:, None]).mean(1)
     return curves
 
 

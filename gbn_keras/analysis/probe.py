@@ -1,7 +1,6 @@
 """A classifier with checked images, and the ways in which the analyses attack it."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +14,7 @@ from gbn_keras.attacks import APGD, Attack, SoftGates
 from gbn_keras.attacks.ascent import AscentAttack, ascend
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
-from gbn_keras.attacks.gradient import GradientAttack, Slope
+from gbn_keras.attacks.gradient import Slope
 from gbn_keras.attacks.losses import UNTARGETED
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
@@ -70,17 +69,6 @@ class Probe:
             for norm, radius in threat.radii.items()
         }
         return {name: float(each.mean()) for name, each in robust.items()}
-
-    def steps_to_break(self, attack: GradientAttack) -> np.ndarray:
-        """The steps of one run before each image's first mistake; infinite if it makes none."""
-        attack = dataclasses.replace(attack, early_stop=True)
-        found = attack.run(self.classifier, self.images, self.labels)
-        is_broken = is_adversarial(
-            self.classifier, attack.norm, attack.radius, self.images, self.labels, found.images
-        )
-        assert found.passes is not None
-        steps = np.maximum(np.ceil(found.passes / attack.gradient.passes) - 1, 0)
-        return np.where(self.is_correct, np.where(is_broken, steps, math.inf), 0)
 
     def ascended(self, attack: AscentAttack, variants: int | np.ndarray = 0) -> np.ndarray:
         """Where a whole run ends, as in training, whether or not the model is wrong there."""

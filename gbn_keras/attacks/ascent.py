@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -13,16 +12,18 @@ from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.attacks import losses, objectives
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import LAST_LOOK, GradientAttack, Move, Slope
+from gbn_keras.attacks.gradient import LAST_LOOK, GradientAttack, Move, Slope, as_table, row_of
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients import Gradient
-from gbn_keras.gradients.ascent import finite
 from gbn_keras.threat import Norm
+from gbn_keras.threat.solvers import without_nan
 
 # The kinds that need nothing of a model but its logits.
 _IN_TRAINING = ("exact", "softened-gates", "through-branch")
 
+
+finite = backend.fused(without_nan)
 
 # The model's slope at some points, in the caller's graph.
 Climb = Callable[[Gradient, Objective, Tensor], Slope]
@@ -100,12 +101,11 @@ def ascend(attack: AscentAttack, climb: Climb, problem: Problem, seed: Tensor) -
     """The driver for training: one whole run in the caller's graph, to the point to train on."""
     moves, objective = attack.schedule(), attack.objective(problem)
     stops = attack.stops_in_training and attack.early_stop
-    rows = [(move.settings, move.softening) for move in moves]
-    table = keras.tree.map_structure(lambda *column: np.array(column, "float32"), *rows)
+    table = as_table(moves)
 
     def step(loop: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         index, state = loop
-        settings, softening = keras.tree.map_structure(lambda each: ops.take(each, index), table)
+        settings, softening = row_of(table, index)
         slope = climb(attack.gradient_for(problem, softening), objective, state.point)
         slope = slope._replace(gradient=finite(slope.gradient))
         own_seed = backend.fold_seed(seed, index)

@@ -14,7 +14,7 @@ from gbn_keras import backend
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.best import Best, Trial, better
 from gbn_keras.attacks.eight_bit import on_levels
-from gbn_keras.attacks.search import Batch, SearchAttack, Stretch
+from gbn_keras.attacks.search import Batch, SearchAttack, Stretch, in_stretches
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 
@@ -74,9 +74,7 @@ class IterativeAttack(SearchAttack):
         def advance(begin: int, end: int, batch: Batch, seen: Problem, seed: np.int32) -> Batch:
             return Batch(batch.problem, *steps(batch, np.int32(begin), np.int32(end), seed))
 
-        length = max(5, min(self.iterations // 25, 200))
-        for begin in range(0, self.iterations, length):
-            end = min(begin + length, self.iterations)
+        for begin, end in in_stretches(self.iterations):
             yield Stretch(
                 functools.partial(advance, begin, end), (end - begin) * self.passes_per_step
             )

@@ -47,6 +47,12 @@ class Stretch(NamedTuple):
     passes: float
 
 
+def in_stretches(steps: int) -> Iterator[tuple[int, int]]:
+    """Where each compiled stretch of a long run begins and ends."""
+    length = max(5, min(steps // 25, 200))
+    return ((begin, min(begin + length, steps)) for begin in range(0, steps, length))
+
+
 @dataclass(frozen=True)
 class SearchAttack(Attack):
     """An attack made of runs: one on each image for each restart, target class and variant."""

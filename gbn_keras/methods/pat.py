@@ -10,7 +10,7 @@ from keras import layers, ops
 from gbn_core.errors import InputError
 from gbn_core.layout import fits
 from gbn_keras import backend
-from gbn_keras.attacks.gradient import finite
+from gbn_keras.attacks.ascent import finite
 from gbn_keras.attacks.losses import margin
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier

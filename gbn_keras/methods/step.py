@@ -11,13 +11,12 @@ from keras import ops
 from gbn_core.errors import InputError, require_choice
 from gbn_keras import backend
 from gbn_keras.attacks import GateEvasion
-from gbn_keras.attacks.ascent import AscentAttack, ascend, with_drawn_runs
+from gbn_keras.attacks.ascent import AscentAttack, ascend, finite, with_drawn_runs
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.losses import UNTARGETED
 from gbn_keras.attacks.objectives import Aim, Objective, target_lead
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients import Exact
-from gbn_keras.gradients.ascent import finite
 from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.training_classifier import TrainingClassifier
 from gbn_keras.threat import ThreatModel
