@@ -21,7 +21,7 @@ RULES = {
     "shrinking-pgd": functools.partial(attacks.ShrinkingPGD, steps=5, start_radius=2.0),
     "fab": functools.partial(attacks.FAB, steps=10),
     "fmn": functools.partial(attacks.FMN, steps=40),
-    "cw": functools.partial(attacks.CarliniWagner, steps=25, searches=3, step_size=0.2),
+    "cw": functools.partial(attacks.CarliniWagner, steps=30, searches=7, step_size=0.1),
 }
 LINEAR, (IMAGES, LABELS), DISTANCE = linear_problem("l2", 4)
 FLAT = IMAGES.reshape(len(IMAGES), -1)

@@ -57,12 +57,6 @@ class Slope(NamedTuple):
     loss: Tensor = ()  # (batch, 1)
 
 
-class Position(NamedTuple):
-    """The state of a rule that remembers nothing."""
-
-    point: Tensor
-
-
 # A pure `rule(norm, problem, state, slope, settings, seed)` that returns the next state.
 Rule = Callable[[type[Norm], Problem, Any, Slope, Any, Tensor], Any]
 

@@ -8,9 +8,13 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks.ascent import AscentAttack, to_linear_optimum
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import LAST_LOOK, Move, Position, Slope
+from gbn_keras.attacks.gradient import LAST_LOOK, Move, Slope
 from gbn_keras.backend import Tensor
 from gbn_keras.threat import L1, Norm
+
+
+class Position(NamedTuple):
+    point: Tensor
 
 
 class StepSize(NamedTuple):

@@ -11,9 +11,9 @@ from gbn_keras.attacks import PGD
 from gbn_keras.attacks.apgd import LOWEST
 from gbn_keras.attacks.ascent import AscentAttack
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import Move, Position, Slope
+from gbn_keras.attacks.gradient import Move, Slope
 from gbn_keras.attacks.losses import log_odds
-from gbn_keras.attacks.pgd import projected_step
+from gbn_keras.attacks.pgd import Position, projected_step
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.max import highest_scoring
