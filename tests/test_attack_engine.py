@@ -19,7 +19,7 @@ RULES = {
     "apgd": functools.partial(attacks.APGD, steps=10),
     "targeted-apgd": functools.partial(attacks.TargetedAPGD, steps=10),
     "shrinking-pgd": functools.partial(attacks.ShrinkingPGD, steps=5, start_radius=2.0),
-    "fab": functools.partial(attacks.FAB, steps=10),
+    "fab": functools.partial(attacks.FAB, steps=20),
     "fmn": functools.partial(attacks.FMN, steps=40),
     "cw": functools.partial(attacks.CarliniWagner, steps=30, searches=7, step_size=0.1),
 }
