@@ -16,7 +16,7 @@ def distances(norm: str, found: np.ndarray, images: np.ndarray) -> np.ndarray:
 def is_adversarial(
     classifier: Classifier,
     norm: str,
-    radius: float | np.ndarray,
+    radius: Any,
     images: np.ndarray,
     labels: np.ndarray,
     found: np.ndarray,
@@ -27,7 +27,7 @@ def is_adversarial(
 def verdicts(
     classifier: Classifier,
     norm: str,
-    radius: float | np.ndarray,
+    radius: Any,
     images: np.ndarray,
     labels: np.ndarray,
     found: np.ndarray,

@@ -169,9 +169,8 @@ class GateEvasion(_GateAware, TargetedAPGD):
         if self.branch is not None:
             return super().run(classifier, images, labels, on_progress, hints)
         radii = self.radii(hints, len(images))[:, None].astype("float32")
-        noisy = self.geometry.sample(
-            *map(ops.convert_to_tensor, (images, radii)), backend.fold_seed(0, 0)
-        )
+        centers, radius = ops.convert_to_tensor(images), ops.convert_to_tensor(radii)
+        noisy = self.geometry.sample(centers, radius, backend.fold_seed(0, 0))
         chosen = gate_choices(classifier, ops.convert_to_numpy(noisy), only_choosing=True)
         aimed = dataclasses.replace(self, branch=int(np.bincount(chosen.ravel()).argmax()))
         return aimed.run(classifier, images, labels, on_progress, hints)

@@ -32,7 +32,10 @@ MOST_TARGETS = 20
 
 
 def _logits(classifier: Classifier, points: np.ndarray) -> np.ndarray:
-    return classifier.predict_logits(filled(points, padded_size(len(points))))[: len(points)]
+    """A random model's mean, since a bisection would otherwise keep its lucky draws."""
+    padded = filled(points, padded_size(len(points)))
+    passes = [classifier.predict_logits(padded) for _ in range(classifier.votes)]
+    return np.mean(passes, axis=0)[: len(points)]
 
 
 def _least_lead(classifier: Classifier, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
