@@ -123,10 +123,14 @@ def current_recipe(keys: Mapping[str, Any], has_run: bool) -> dict[str, Any]:
     return {"choose": False, **kept, **keys, "format": 2}
 
 
+# What `fast` and `gbn-fast` did before they had these options.
+ONE_L1_STEP: dict[str, Any] = {"l1_steps": 1, "highest_spike": 0.5}
+_FORMAT_1_OPTIONS = {"ramp": {"projection": True}, "fast": ONE_L1_STEP, "gbn-fast": ONE_L1_STEP}
+
+
 def implied_method_options(method: str, data_rules: int) -> dict[str, Any]:
-    """In the runs and sweeps that were begun with format 1, RAMP blends however short they are."""
-    blends = method == "ramp" and data_rules == DataRules.FIRST_RELEASE
-    return {"projection": True} if blends else {}
+    """The runs and sweeps that were begun with format 1 keep the defaults of their time."""
+    return _FORMAT_1_OPTIONS.get(method, {}) if data_rules == DataRules.FIRST_RELEASE else {}
 
 
 # Checkpoints and saved `AdversarialModel`s. Both hold the training state part by part.

@@ -16,6 +16,8 @@ from gbn_keras.fitting.steps import make_step
 from gbn_keras.layers.gates import FineDetail
 from gbn_keras.methods import Fast, FastGBN
 from tests.helpers import ORDERS, batch, compiled, dense_net, flat_weights, gated_net, lengths
+from training.recipes import Recipe
+from training.runs.assembly import make_method
 from training.runs.precision import in_precision
 
 SHAPE = (16, 16, 3)
@@ -32,9 +34,10 @@ def test_radii_of_like_strength_are_the_usual_ones():
             gbn.ThreatModel.for_images(shape, linf)
 
 
-def linear_case(method, count=64, threat=THREAT, number=0):
+def linear_case(method, count=64, threat=THREAT, number=0, lead=0.0):
     """Mid-grey images, their examples and domains, and the loss's slope."""
-    model = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), layers.Dense(2)])
+    head = layers.Dense(2, bias_initializer=keras.initializers.Constant([lead, 0]))
+    model = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), head])
     slope = (model.layers[1].kernel.numpy() @ [-1, 1]).reshape(SHAPE)
     images = np.full((count, *SHAPE), 0.5, "float32")
     step = make_step(compiled(model, method, threat), (images, np.zeros(count, "int32")), number)
@@ -43,7 +46,7 @@ def linear_case(method, count=64, threat=THREAT, number=0):
 
 
 def test_each_image_takes_the_steepest_step_of_its_own_norm():
-    images, found, domains, slope = linear_case(Fast(noise=0, clean_share=0.125))
+    images, found, domains, slope = linear_case(Fast(noise=0, l1_steps=1, highest_spike=0.5))
     assert np.bincount(domains).tolist() == [8, 24, 8, 24]
     change = found - images
     assert not change[domains == 0].any()
@@ -58,6 +61,29 @@ def test_each_image_takes_the_steepest_step_of_its_own_norm():
         assert np.abs(slope[sparse != 0]).min() > np.abs(slope[sparse == 0]).max()
         assert (sparse * slope >= 0).all()
     assert len({np.count_nonzero(each) for each in change[domains == 1]}) > 5
+
+
+@pytest.mark.parametrize("count", [1, 7, 64])
+@pytest.mark.parametrize(("lead", "l1_radii"), [(10, 2.4), (-10, 0.8)])
+def test_l1_steps_go_on_only_while_an_image_is_right(lead, l1_radii, count):
+    method = Fast(noise=0, highest_spike=0.125)  # Three spikes fit on a mid-grey pixel.
+    for number in range(3):
+        images, found, domains, _ = linear_case(method, count, number=number, lead=lead)
+        assert not (found - images)[domains == 0].any()
+        for norm, radius in THREAT.radii.items():
+            sizes = np.linalg.norm((found - images).reshape(count, -1), ORDERS[norm], axis=1)
+            expected = radius * (l1_radii if norm == "l1" else 1)
+            np.testing.assert_allclose(sizes[domains == THREAT.domain(norm)], expected, rtol=1e-3)
+
+
+def test_a_method_stored_by_an_earlier_release_keeps_its_one_l1_step():
+    config = FastGBN().get_config()
+    assert FastGBN.from_config(config) == FastGBN()
+    del config["l1_steps"], config["highest_spike"]
+    assert FastGBN.from_config(config) == FastGBN(l1_steps=1, highest_spike=0.5)
+    stored = Recipe(method="fast", linf=0.1, data_rules=1)
+    assert (make_method(stored).l1_steps, make_method(stored).highest_spike) == (1, 0.5)
+    assert make_method(Recipe(method="fast", linf=0.1)).l1_steps == 3
 
 
 @pytest.mark.parametrize("norm", ORDERS)
@@ -93,7 +119,10 @@ def test_the_radii_grow_over_a_share_of_the_run():
     np.testing.assert_allclose(shares, [0.25, 0.75, 1, 1])
 
 
-@pytest.mark.parametrize("options", [{"noise": -1}, {"clean_share": 1}, {"misrouting": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [{"noise": -1}, {"clean_share": 1}, {"misrouting": 2}, {"l1_steps": 0}, {"highest_spike": 2}],
+)
 def test_bad_options_are_named(options):
     with pytest.raises(gbn.InputError, match=next(iter(options))):
         FastGBN(**options)

@@ -28,7 +28,9 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def trained(variant: str, train: Split, classes: int, epochs: int, seed: int) -> keras.Model:
     name, options = VARIANTS[variant]
-    method = gbn.methods.METHODS[name](schedule="one-cycle", **options)
+    method = gbn.methods.METHODS[name](
+        schedule="one-cycle", l1_steps=1, highest_spike=0.5, **options
+    )
     keras.utils.set_random_seed(seed)
     shape = train.image_shape
     model = gbn.models.backbone("resnet18", shape, classes, method.normalization, stages=3)

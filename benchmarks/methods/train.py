@@ -38,7 +38,10 @@ ATTACKS: list[Keys] = [
     {"attack": "hardened", "random_start": True},
 ]
 # A method whose attack is its definition has as many trials, of that attack's strength.
-REACHES: list[Keys] = [{"method_options": {"reach": each}} for each in (0.75, 1.0, 1.5)]
+REACHES: list[Keys] = [
+    {"method_options": {"reach": each, "l1_steps": 1, "highest_spike": 0.5}}
+    for each in (0.75, 1.0, 1.5)
+]
 OWN_ATTACKS: dict[str, list[Keys]] = {
     "vanilla": [{"batch_size": each} for each in (32, 64, 128)],
     "msd": [

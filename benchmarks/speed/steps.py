@@ -79,12 +79,19 @@ def fast_rows(device: str, rounds: int) -> list[dict[str, Any]]:
     threat = gbn.ThreatModel.for_images(shape)
 
     def ours(name: str, stages: int) -> dict[str, Work]:
-        normalization = gbn.methods.METHODS[name].normalization
+        # The PyTorch reference takes one step in every norm.
+        method = gbn.methods.METHODS[name](**({"l1_steps": 1} if "fast" in name else {}))
         model = gbn.models.backbone(
-            "resnet18", shape, 5, normalization, gated_layers=None, weights=None, stages=stages
+            "resnet18",
+            shape,
+            5,
+            method.normalization,
+            gated_layers=None,
+            weights=None,
+            stages=stages,
         )
         precision = fastest_precision(model, Cluster().gpu_details())
-        trainer = gbn.AdversarialModel(in_precision(model, precision), threat, name)
+        trainer = gbn.AdversarialModel(in_precision(model, precision), threat, method)
         trainer.compile(keras.optimizers.Adam(weight_decay=0.05))
         return {f"{name}, {precision}": lambda: trainer.train_on_batch(images, labels)}
 

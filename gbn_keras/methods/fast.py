@@ -1,25 +1,28 @@
-"""Training against all norms at once, at one attack gradient an image."""
+"""Training against all norms at once, at under two attack gradients an image."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from gbn_core.errors import InputError
+from gbn_core import migrations
+from gbn_core.errors import InputError, require_count
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.misrouting import check_misrouting, random_branches
 from gbn_keras.methods.step import Step
-from gbn_keras.threat import NORMS, Norm, ThreatModel
+from gbn_keras.threat import L1, NORMS, Norm, ThreatModel
 
 # Of the attacked images. The l1 and linf balls together nearly cover the l2 ball.
 NORM_WEIGHTS = {"l1": 3, "l2": 1, "linf": 3}
-# How far an l1 step moves each of its pixels. One fixed height would be learned by heart.
-LOWEST_SPIKE, HIGHEST_SPIKE = 0.05, 0.5
+# The highest spike over the lowest. One fixed height would be learned by heart.
+SPIKE_RANGE = 10
+# Several l1 steps together go at most this many times as far as a single one.
+LONGEST_L1_PATH = 2.4
 
 
 class Draw(NamedTuple):
@@ -35,7 +38,9 @@ class Fast(Method):
     """Gives each image one norm, noise in that norm, and one step of the whole radius.
 
     As in N-FGSM (de Jorge et al., 2022), the result is not projected back onto the ball. One
-    gradient serves the whole batch, so `steps`, `step_sizes` and `attack` are not used.
+    gradient serves the whole batch, so `steps`, `step_sizes` and `attack` are not used. One step
+    finds too little in l1, so those images take more, for as long as they are classified rightly
+    (as in friendly adversarial training, Zhang et al., 2020).
 
     Such training can collapse: the model learns to foil one step, and falls to several. Validation
     watches for that, and the classifier then ends with its last good weights.
@@ -46,19 +51,30 @@ class Fast(Method):
         clean_share: Of the images, which stay clean.
         warmup_share: The radii grow from 0 over this share of training, unless `warmup_epochs`
             is given.
+        l1_steps: The most steps in l1. Together they go up to 2.4 times `reach`.
+        highest_spike: An l1 step moves each of its pixels by a tenth of this up to all of it.
     """
 
     noise: float = 1.0
     reach: float = 1.0
     clean_share: float = 0.125
     warmup_share: float = 0.2
+    l1_steps: int = 3
+    highest_spike: float = 1.0
 
     can_collapse = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_count("l1_steps", self.l1_steps)
+        if not 0 < self.highest_spike <= 1:
+            raise InputError(f"`highest_spike` must be in (0, 1]; got {self.highest_spike}.")
         if not self.clean_share < 1:
             raise InputError(f"`clean_share` must be below 1; got {self.clean_share}.")
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(migrations.ONE_L1_STEP | config)
 
     def warmup_length(self, epochs: Tensor) -> Tensor:
         return self.warmup_epochs or ops.multiply(epochs, self.warmup_share)
@@ -80,16 +96,48 @@ class Fast(Method):
                 for norm, problem in problems.items()
             ]
         )
-        gradient = step.gradient(start, self.route(step, domains))
-        moved = [
-            _stepped(NORMS[norm], start, gradient, self.reach * problem.radius, draw.spike)
-            for norm, problem in problems.items()
-        ]
-        return {"mixed": Examples(step.as_images(each_in_its_norm(moved)), domains)}
+        route = self.route(step, domains)
+        gradient = step.slope(start, step.labels, route).gradient
+        lengths = {norm: self._step_size(norm) * each.radius for norm, each in problems.items()}
+        points = each_in_its_norm(
+            [_stepped(NORMS[norm], start, gradient, lengths[norm], draw.spike) for norm in lengths]
+        )
+        if "l1" in lengths and self.l1_steps > 1:
+            points = self._further_in_l1(step, points, domains, route, lengths["l1"], draw.spike)
+        return {"mixed": Examples(step.as_images(points), domains)}
+
+    def _step_size(self, norm: str) -> float:
+        """In radii."""
+        return self.reach * (min(LONGEST_L1_PATH / self.l1_steps, 1) if norm == "l1" else 1)
+
+    def _further_in_l1(
+        self,
+        step: Step,
+        points: Tensor,
+        domains: Tensor,
+        route: Tensor | None,
+        length: Tensor,
+        spike: Tensor,
+    ) -> Tensor:
+        """The other l1 steps, which spend gradients on that norm's rows alone."""
+        domain, count = step.threat.domain("l1"), ops.shape(domains)[0]
+        percent = math.ceil(100 * self.shares(step.threat)[domain])
+        is_other = ops.cast(ops.not_equal(domains, domain), "int32")
+        rows = ops.argsort(is_other)[: (count * percent + 99) // 100]
+        moved, labels, is_other, length, spike = (
+            ops.take(each, rows, axis=0) for each in (points, step.labels, is_other, length, spike)
+        )
+        route = None if route is None else ops.take(route, rows)
+        for _ in range(self.l1_steps - 1):
+            slope = step.slope(moved, labels, route)
+            is_right = ops.equal(ops.cast(ops.argmax(slope.logits, -1), "int32"), labels)
+            goes_on = ops.logical_and(is_right, ops.equal(is_other, 0))[:, None]
+            moved = ops.where(goes_on, _stepped(L1, moved, slope.gradient, length, spike), moved)
+        return ops.scatter_update(points, rows[:, None], moved)
 
     def one_step_examples(self, step: Step) -> list[Tensor]:
         problems, spike = map(step.problem, step.threat.norms), self._draw(step).spike
-        gradient = step.gradient(ops.reshape(step.images, (-1, step.pixels)))
+        gradient = step.slope(ops.reshape(step.images, (-1, step.pixels)), step.labels).gradient
         return [
             step.as_images(_stepped(NORMS[norm], problem.images, gradient, problem.radius, spike))
             for norm, problem in zip(step.threat.norms, problems, strict=True)
@@ -112,11 +160,10 @@ class Fast(Method):
         return ops.sum(ops.cast(places[:, None] >= ends, "int32"), axis=1)
 
     def _draw(self, step: Step) -> Draw:
-        count = ops.shape(step.labels)[0]
+        count, lowest = ops.shape(step.labels)[0], self.highest_spike / SPIKE_RANGE
         return Draw(
             2 * step.uniform((count, step.pixels)) - 1,
-            LOWEST_SPIKE
-            * ops.exp(math.log(HIGHEST_SPIKE / LOWEST_SPIKE) * step.uniform((count, 1))),
+            lowest * ops.exp(math.log(SPIKE_RANGE) * step.uniform((count, 1))),
         )
 
 

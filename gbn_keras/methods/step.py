@@ -13,6 +13,7 @@ from gbn_keras import backend
 from gbn_keras.attacks import GateEvasion
 from gbn_keras.attacks.ascent import AscentAttack, ascend, finite, with_drawn_runs
 from gbn_keras.attacks.base import Problem
+from gbn_keras.attacks.gradient import Slope
 from gbn_keras.attacks.losses import UNTARGETED
 from gbn_keras.attacks.objectives import Aim, Objective, target_lead
 from gbn_keras.backend import Tensor
@@ -85,10 +86,11 @@ class Step:
         """Inference-mode logits, through one branch or by default through the gates."""
         return self.classifier.through(domain).logits(images)
 
-    def gradient(self, points: Tensor, domain: int | Tensor | None = None) -> Tensor:
-        """The inference-mode direction in which flattened `points` raise the cross-entropy."""
-        objective = Objective(target_lead, Aim(self.labels, self.labels * 0 + UNTARGETED))
-        return finite(self.classifier.through(domain).climb(Exact(), objective, points).gradient)
+    def slope(self, points: Tensor, labels: Tensor, domain: int | Tensor | None = None) -> Slope:
+        """At flattened `points`: the inference-mode logits, and the cross-entropy's gradient."""
+        objective = Objective(target_lead, Aim(labels, labels * 0 + UNTARGETED))
+        found = self.classifier.through(domain).climb(Exact(), objective, points)
+        return found._replace(gradient=finite(found.gradient))
 
     def problem(self, norm: str) -> Problem:
         flat = ops.reshape(self.images, (-1, self.pixels))
