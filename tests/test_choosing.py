@@ -87,6 +87,19 @@ def test_a_balanced_epoch_has_each_class_and_each_of_its_images_equally_often():
     assert np.bincount(labels[rarest_first(labels)[:20]]).tolist() == [15, 0, 5]
 
 
+@pytest.mark.parametrize(("sizes", "margin"), [((81, 16), 7 / 2 - 7 / 3), ((48, 48), 0)])
+def test_a_rare_class_is_trained_to_lead_by_a_margin(sizes, margin):
+    """Without a clue in the images, the best answer is the margin alone."""
+    classifier = keras.Sequential([keras.Input((1, 1, 1)), layers.Flatten(), layers.Dense(2)])
+    model = compiled(classifier, gbn.methods.Vanilla(balance=True), rate=1.0)
+    images = np.zeros((sum(sizes), 1, 1, 1), "float32")
+    # An earlier call has compiled the step with other margins.
+    model.fit(images, np.arange(len(images)) // 90, len(images), verbose=0)
+    model.fit(images, np.repeat([0, 1], sizes), len(images), epochs=25, verbose=0)
+    common, rare = np.array(classifier(images))[0]
+    assert rare - common == pytest.approx(margin, abs=0.03)
+
+
 def convolutional(shape=(8, 8, 3), is_nested=False):
     trunk = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.GlobalAveragePooling2D()]
     trunk = [keras.Sequential(trunk)] if is_nested else trunk

@@ -20,7 +20,7 @@ from gbn_keras.calling.wrapped import (
     image_shape_of,
     images_for,
 )
-from gbn_keras.choosing.balance import are_unequal
+from gbn_keras.choosing.balance import are_unequal, class_margins
 from gbn_keras.choosing.method import method_for
 from gbn_keras.fitting import feeding, steps
 from gbn_keras.fitting.collapse import CollapseGuard
@@ -89,6 +89,7 @@ class AdversarialModel(backend.Trainer):
         super().__init__(**{**kwargs, "dtype": policy, "autocast": False})
         self.classifier, self.threat, self.method = classifier, threat, method
         self.is_method_chosen = is_chosen
+        self.class_margins: tuple[float, ...] = ()
         self.seed = random.randrange(2**31) if seed is None else seed
         require_count("seed", self.seed, minimum=0)
         self.clock = Clock(method.schedule, method.patience)
@@ -314,6 +315,7 @@ class AdversarialModel(backend.Trainer):
         is_validated = validation_data is not None or bool(validation_split)
         probe = sample if self.method.can_collapse and not is_validated else None
         validation_batch_size = kwargs.pop("validation_batch_size", None) or batch_size or 32
+        classes = None
         if feeding.is_array(x):
             arrays: tuple[Any, ...] = (x, y)
             if sample_weight is not None:
@@ -330,6 +332,7 @@ class AdversarialModel(backend.Trainer):
             x = backend.feed(feeding.ShuffledArrays(arrays, batch_size or 32, seed, classes))
             y = sample_weight = batch_size = None
             validation_split = 0.0
+        self.balance_for(classes)
         if validation_data is None and (self.method.keep_best or self.method.schedule == "plateau"):
             raise InputError("`keep_best` and the plateau schedule need `validation_data`.")
         if probe is not None:
@@ -379,6 +382,13 @@ class AdversarialModel(backend.Trainer):
                 sample_weight,
                 **kwargs,
             )
+
+    def balance_for(self, classes: np.ndarray | None) -> None:
+        """Sets the margins for training images of these classes, which are drawn equally often."""
+        margins = () if classes is None else class_margins(classes, self.num_classes)
+        if margins != tuple(self.class_margins):
+            # A compiled step holds them as constants.
+            self.class_margins, self.train_function = margins, None
 
     def _classes_to_balance(self, labels: np.ndarray) -> np.ndarray | None:
         if not self.method.balance:

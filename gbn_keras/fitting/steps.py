@@ -65,6 +65,9 @@ def training_step(model: Any, data: Any, number: Any, may_fuse: bool = True) -> 
     step = make_step(model, data, number)
     step.classifier = dataclasses.replace(step.classifier, may_fuse=may_fuse)
     step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
+    if model.class_margins:
+        loss, margins = step.loss, ops.convert_to_tensor(list(model.class_margins), "float32")
+        step.loss = lambda logits: loss(logits - margins)
     return step
 
 

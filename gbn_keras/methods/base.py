@@ -58,7 +58,8 @@ class Method(ABC):
         averaging: If above 0, the decay of a moving average of the weights. The average is what
             is validated and what the classifier ends with.
         keep_best: Whether the classifier ends as it was at its best validation union accuracy.
-        balance: Whether unequal classes are drawn equally often, where the labels are an array.
+        balance: Whether unequal classes are drawn equally often, and the rarer ones must lead by a
+            margin. It needs the labels as an array.
         tied_share: For this first share of training, the branches of gated layers are one. With
             1, a method for plain BN can train any gated classifier.
     """

@@ -80,6 +80,7 @@ def run_pipeline(
         model = gbn.AdversarialModel(trained, threat, method, seed=recipe.seed)
         model.build((None, *data.image_shape))
         model.compile(assembly.make_optimizer(recipe))
+    model.balance_for(train.labels if recipe.balance else None)
     steps, forecast = CompiledSteps(model, cluster), None
     is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
     attacks = time_attacks(classifier, recipe, train) if is_timed else None
@@ -88,7 +89,10 @@ def run_pipeline(
         counts = len(train), len(validation), len(test), len(data.class_names)
         forecast = Forecast(timing, attacks, time.monotonic() - began, *counts)
         recipe = _agreed(forecast.fitted(recipe), cluster)
-        train = _sample(train_on, recipe)
+        timed_on, train = train, _sample(train_on, recipe)
+        if recipe.balance and len(train) < len(timed_on):
+            model.balance_for(train.labels)
+            steps = CompiledSteps(model, cluster)
     cluster.say(
         f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
         f"{describe_model(recipe, classifier, method)}\n"
