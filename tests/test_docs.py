@@ -8,6 +8,7 @@ import tomllib
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 
 import gbn_keras as gbn
@@ -25,7 +26,9 @@ def blocks(page, language="python"):
 
 def check_readme(names):
     assert names["report"].examples == 4
-    np.testing.assert_allclose(names["logits"], names["classifier"](names["images"]), atol=1e-4)
+    images = names["x_test"][..., None].astype("float32") / 255
+    [logits] = onnxruntime.InferenceSession("model.onnx").run(["logits"], {"images": images})
+    np.testing.assert_allclose(logits, names["classifier"](images), atol=1e-4)
 
 
 def check_training(names):
@@ -34,15 +37,12 @@ def check_training(names):
     assert np.isfinite(names["history"].history["loss"]).all()
 
 
-def check_data(names):
-    images = np.random.default_rng(0).random((2, 32, 32, 3), "float32")
-    np.testing.assert_allclose(names["classifier"](images), names["own"](images), atol=1e-5)
-
-
 def check_models(names):
     inputs = ((names["images"] - [0.5, 0.4, 0.4]) / 0.25).transpose(0, 3, 1, 2)
     shares = keras.ops.softmax(names["logits"])[:, 1:]
     np.testing.assert_allclose(shares, names["own"](inputs), atol=1e-5)
+    images = np.random.default_rng(0).random((2, 32, 32, 3), "float32")
+    np.testing.assert_allclose(names["gated"](images), names["plain"](images), atol=1e-5)
 
 
 def check_photos(names):
@@ -136,9 +136,31 @@ def test_the_index_lists_every_result():
 
 def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    modules = (gbn, gbn.analysis, gbn.attacks, gbn.methods, gbn.models, gbn.export)
+    modules = (gbn, gbn.analysis, gbn.attacks, gbn.gradients, gbn.methods, gbn.models, gbn.export)
     names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"`(gbn\.)?{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_every_flag_is_in_the_manual(script, monkeypatch):
+    module = importlib.import_module(SCRIPTS[script].partition(":")[0])
+    monkeypatch.setattr(module, "run_command", lambda parser, *_: parser.format_usage())
+    flags = set(re.findall(r"--[\w-]+", module.main([])))
+    shown = {flag for page in PAGES for flag in re.findall(r"--[\w-]+", page.read_text())}
+    assert flags
+    assert flags - shown == set()
+
+
+def test_every_recipe_key_is_in_the_manual():
+    text = (ROOT / "docs" / "recipes.md").read_text()
+    assert [key for key in Recipe.model_fields if not re.search(rf"`\[?{key}\b", text)] == []
+
+
+def test_the_architecture_names_real_files():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert len(paths) > 10
+    roots = (ROOT, ROOT / "gbn_keras")
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 def test_the_map_of_the_paper_names_real_code():
