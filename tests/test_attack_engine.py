@@ -159,3 +159,10 @@ def test_a_call_takes_a_surrogate():
     black_box = gbn.BlackBox(lambda images: np.array(LINEAR(images)))
     attack = attacks.ShrinkingPGD("l2", 1.01 * DISTANCE, steps=1, gradient="surrogate")
     assert (classes(LINEAR, attack(black_box, IMAGES, LABELS, surrogate=LINEAR)) != LABELS).all()
+
+
+def test_an_option_that_would_do_nothing_is_refused():
+    with pytest.raises(gbn.InputError, match="needs the examples that an evaluation has found"):
+        attacks.ShrinkingPGD("l2", 0.1, start="known")(LINEAR, IMAGES, LABELS)
+    with pytest.raises(gbn.InputError, match="takes no `loss`"):
+        attacks.GateFooling("l2", 0.1, loss=lambda logits, labels: logits[:, 0])

@@ -254,7 +254,7 @@ def test_traces_stay_bounded_and_die_with_the_model():
         attacks.PGD("linf", 0.01 + call / 1000, steps=2, seed=call)(
             wrapped, images[:count], labels[:count]
         )
-    assert len(classifier_of(wrapped, images).traces) == 2
+    assert len(classifier_of(wrapped, images, reuse=True).traces) == 2
     reference = weakref.ref(model)
     del model, wrapped
     gc.collect()

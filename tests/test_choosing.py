@@ -100,6 +100,16 @@ def test_a_rare_class_is_trained_to_lead_by_a_margin(sizes, margin):
     assert rare - common == pytest.approx(margin, abs=0.03)
 
 
+def test_no_margin_is_set_where_no_class_is_drawn_more_often():
+    classifier = keras.Sequential([keras.Input((1, 1, 1)), layers.Flatten(), layers.Dense(2)])
+    model = compiled(classifier, gbn.methods.Vanilla(balance=True))
+    for sizes, has_margins in (((6, 5), False), ((9, 2), True)):
+        model.balance_for(labels := np.repeat([0, 1], sizes))
+        assert bool(model.class_margins) == has_margins
+    model.fit(np.zeros((11, 1, 1, 1), "float32"), labels, shuffle=False, verbose=0)
+    assert not model.class_margins
+
+
 def convolutional(shape=(8, 8, 3), is_nested=False):
     trunk = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.GlobalAveragePooling2D()]
     trunk = [keras.Sequential(trunk)] if is_nested else trunk

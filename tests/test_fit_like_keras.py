@@ -195,8 +195,38 @@ def test_a_gate_aware_training_attack_gets_through_a_hard_gate(name):
 
 
 @pytest.mark.parametrize(
+    ("gradient", "front"),
+    [
+        ("straight-through", lambda x: keras.ops.round(16 * x) / 16),
+        ("skip-preprocessing", lambda x: keras.ops.round(16 * x) / 16),
+        ("softened-activations", lambda x: keras.ops.relu(x - 0.55)),
+    ],
+)
+def test_a_training_attack_goes_around_what_hides_the_gradient(gradient, front):
+    from gbn_keras.fitting.steps import make_step
+
+    head = keras.layers.Dense(2, use_bias=False)
+    stack = [keras.Input((2, 2, 1)), keras.layers.Lambda(front), keras.layers.Flatten(), head]
+    classifier = keras.Sequential(stack)
+    head.set_weights([np.tile([[-1.0, 1.0]], (4, 1))])
+    data = np.full((3, 2, 2, 1), 0.5, "float32"), np.zeros(3, "int32")
+    around, exact = (
+        gbn.attacks.PGD("linf", 0.1, steps=10, random_start=False, gradient=each)
+        for each in (gradient, "exact")
+    )
+    model = compiled(classifier, running(around, normalization="bn"), gbn.ThreatModel(linf=0.1))
+    found = tf.function(lambda data: [make_step(model, data, 0).run(a) for a in (around, exact)])(
+        data
+    )
+    np.testing.assert_allclose(found[0], 0.6, atol=1e-6)
+    np.testing.assert_allclose(found[1], 0.5)
+    assert np.isfinite(model.fit(*data, verbose=0).history["loss"]).all()
+
+
+@pytest.mark.parametrize(
     ("method", "message"),
     [
+        (running(gbn.attacks.PGD("linf", 0.1, gradient="surrogate")), "has no surrogate"),
         (running(gbn.attacks.Square("linf", 0.1)), "cannot make training examples"),
         (running(gbn.attacks.PGD("l2", 0.1)), "no such radius"),
         (running(gbn.attacks.Steering("linf", 0.1), domain=1), "no domain"),

@@ -1,6 +1,7 @@
 """The branches of a gated model, and what its gates add to them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -12,9 +13,12 @@ from gbn_keras.analysis.features import require_normalization
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
 from gbn_keras.attacks import PGD
+from gbn_keras.calling.keras_model import KerasSource
 from gbn_keras.gradients import ThroughBranch
 from gbn_keras.layers.conversion import with_replacements
+from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.inspection import gated_layers
+from gbn_keras.rewriting import Rule, rewrite
 from gbn_keras.threat import ThreatModel
 
 
@@ -55,19 +59,25 @@ def gating_accuracy(
 
     Hard gates pass no gradient, so both are attacked by APGD and through softened gates.
     """
-    require_gates(Probe(classifier, x, y).classifier)
-    before = [(layer, layer.gating) for layer in gated_layers(classifier)]
-    accuracies = {}
-    try:
-        # The model's own comes first, while its attacks are still compiled.
-        for gating in sorted(("soft", "hard"), key=lambda each: each != before[0][1]):
-            for layer, _ in before:
-                layer.gating = gating
-            accuracies[gating] = Probe(classifier, x, y).accuracies(threat, steps, seed)
-    finally:
-        for layer, gating in before:
-            layer.gating = gating
-    return {gating: accuracies[gating] for gating in ("soft", "hard")}
+    probed = Probe(classifier, x, y).classifier
+    require_gates(probed)
+    if not isinstance(probed.source, KerasSource) or not probed.source.is_copyable(
+        probed.first_inputs()
+    ):
+        raise InputError(f"{classifier.name} cannot be copied, so its gating cannot be changed.")
+    copies = {gating: rewrite(classifier, [_Gating(gating)]) for gating in ("soft", "hard")}
+    return {
+        gating: Probe(copy, x, y).accuracies(threat, steps, seed) for gating, copy in copies.items()
+    }
+
+
+@dataclass(frozen=True)
+class _Gating(Rule):
+    gating: str
+
+    def adapt(self, layer: keras.Layer, original: keras.Layer) -> None:
+        if isinstance(layer, GatedBatchNormalization):
+            layer.gating = self.gating
 
 
 @guarded

@@ -19,10 +19,6 @@ from gbn_keras.gradients import Gradient
 from gbn_keras.threat import Norm
 from gbn_keras.threat.solvers import without_nan
 
-# The kinds that need nothing of a model but its logits.
-_IN_TRAINING = ("exact", "softened-gates", "through-branch")
-
-
 finite = backend.fused(without_nan)
 
 # The model's slope at some points, in the caller's graph.
@@ -65,9 +61,7 @@ class AscentAttack(GradientAttack):
 
     def training_obstacle(self) -> str | None:
         """Why it cannot make training examples with these settings."""
-        if self.gradient.name in _IN_TRAINING:
-            return None
-        return f"the {self.gradient.name} gradient serves only in evaluation"
+        return "training has no surrogate" if self.gradient.access == "transfer" else None
 
 
 def with_drawn_runs(

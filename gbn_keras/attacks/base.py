@@ -154,10 +154,10 @@ class Attack(ABC):
         model = opened(classifier)
         images = as_floats(images_for(model, images))
         with measuring(model):
-            classifier = classifier_of(model, images, self.batch_size)
+            classifier = classifier_of(model, images, self.batch_size, reuse=True)
             if surrogate is not None:
-                lender = classifier_of(surrogate, images, self.batch_size)
-                classifier = classifier.replace(surrogate=lender)
+                surrogate = classifier_of(surrogate, images, self.batch_size, reuse=True)
+                classifier = classifier.replace(surrogate=surrogate)
             labels = checked_labels(labels, len(images), classifier.num_classes)
             self._require_access(classifier)
             found = self.run(classifier, images.reshape(len(images), -1), labels)

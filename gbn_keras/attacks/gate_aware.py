@@ -112,6 +112,11 @@ class ForcedBranch(_ForEachBranch):
 class GateFooling(_ForEachBranch):
     """Drives all gates to one branch and ignores the label, for each branch (the paper's E.6)."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.loss is not None:
+            raise InputError("GateFooling ignores the label, and takes no `loss`. Use Steering.")
+
     def objective(self, problem: Problem) -> Objective:
         return Objective(_agreement, problem.variant)
 

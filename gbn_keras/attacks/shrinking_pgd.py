@@ -92,6 +92,14 @@ class ShrinkingPGD(AscentAttack):
     def target_ranks(self) -> Sequence[int]:
         return self.ranks or (UNTARGETED,)
 
+    def __call__(self, classifier: Any, images: Any, labels: Any, **options: Any) -> np.ndarray:
+        if self.start == "known":
+            raise InputError(
+                'start="known" needs the examples that an evaluation has found. Put the attack in '
+                "a suite, or choose another start."
+            )
+        return super().__call__(classifier, images, labels, **options)
+
     def target_classes(
         self, classifier: Classifier, logits: np.ndarray, labels: np.ndarray, hints: Hints
     ) -> np.ndarray:

@@ -18,12 +18,19 @@ from gbn_core.source import in_batches
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.keras_model import KerasSource
-from gbn_keras.calling.source import Answer, Query, TensorSource, answer_from
+from gbn_keras.calling.source import (
+    COPY_TOLERANCE,
+    Answer,
+    Query,
+    TensorSource,
+    answer_from,
+    relative_gap,
+)
 from gbn_keras.gradients import Gradient, SkipPreprocessing, SoftenedActivations
 from gbn_keras.layers.routing import routing
 
 MOST_TRACES = 128
-COMPARED_IMAGES = 64
+COMPARED_IMAGES, RECHECKED_IMAGES = 64, 8
 # Of the largest output: how far a translation may be off, and one of a model that rounds.
 TRANSLATION_TOLERANCE, APPROXIMATE_TOLERANCE = 1e-3, 0.1
 # Two float32 levels can lie this much further apart than their exact values.
@@ -59,6 +66,7 @@ class Classifier(Predictor):
 
     Attributes:
         rewritten: What traces call in place of `source`, if there is a faster form.
+        is_copyable: Whether a training step may call rewritten copies of it.
         obstacle: Why the model gives no gradients, if it gives none.
         reaches_scores: Whether the logits are read from before a final softmax or sigmoid.
         is_eight_bit: Whether only points of whole levels count.
@@ -68,6 +76,7 @@ class Classifier(Predictor):
 
     source: TensorSource
     rewritten: TensorSource | None = None
+    is_copyable: bool = True
     obstacle: str | None = None
     reaches_scores: bool = False
     num_domains: int = 0  # in its gated layers; 0 if it has none that can be reached
@@ -103,6 +112,15 @@ class Classifier(Predictor):
             return dataclasses.replace(self, reaches_scores=False)
         return self
 
+    def still_computes(self, source: TensorSource, images: np.ndarray) -> bool:
+        """Whether its trace gives the first images what `source` gives them now."""
+        now = dataclasses.replace(self, source=source.in_float32(self.first_inputs()))
+        images = images[:RECHECKED_IMAGES]
+        with backend.true_float32():
+            expected, answer = now.outputs(images), self._answers(images, self.reaches_scores)
+        found = self.own_outputs(self._logits_from(answer, np)) if answer.are_scores else answer[0]
+        return relative_gap(ops.convert_to_numpy(found), expected) <= COPY_TOLERANCE
+
     def replace(self, **changes: Any) -> Self:
         """With another `batch_size`, `votes`, `is_eight_bit` or `surrogate`."""
         surrogate = changes.get("surrogate", self.surrogate)
@@ -136,6 +154,10 @@ class Classifier(Predictor):
     @property
     def is_differentiable(self) -> bool:
         return self.obstacle is None
+
+    @property
+    def has_own_backward(self) -> bool:
+        return self.source.has_own_backward
 
     @property
     def has_exact_logits(self) -> bool:
@@ -264,7 +286,7 @@ class Classifier(Predictor):
             return None
         with backend.true_float32():
             expected, found = self.outputs(images), self._answers(images, False).values
-        gap = np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30)
+        gap = relative_gap(found, expected)
         if gap <= (APPROXIMATE_TOLERANCE if self.source.is_approximate else TRANSLATION_TOLERANCE):
             return None
         return f"its differentiable copy disagrees with it, by {gap:.2%}"

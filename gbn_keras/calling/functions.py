@@ -49,9 +49,6 @@ class FunctionSource(TensorSource):
     def shows_gates(self) -> bool:  # type: ignore[override]
         return bool(self._takes_tensors)
 
-    def settings(self) -> None:
-        """A function may close over anything."""
-
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
         function = self.function
         if isinstance(function, BlackBox):

@@ -9,18 +9,23 @@ from keras import ops
 from gbn_core.last_operation import LastOperation
 from gbn_core.layout import MOST_COLOUR_CHANNELS
 from gbn_core.source import Shape, named_outputs
+from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.calling import graphs
 from gbn_keras.calling.source import (
+    COPY_TOLERANCE,
     Answer,
     Query,
     TensorSource,
     answer_from,
     digest_of,
-    public_attributes,
+    relative_gap,
 )
-from gbn_keras.layers.inspection import all_layers
-from gbn_keras.rewriting import float32_rules, inference_rules, rewrite
+from gbn_keras.layers.routing import routing
+from gbn_keras.rewriting import Rule, float32_rules, inference_rules, rewrite
+
+SIDE_FOR_ANY_SIZE = 96
+RANDOM_PASSES = 4
 
 
 def first_shape(model: keras.Layer) -> Shape | None:
@@ -47,17 +52,43 @@ class KerasSource(TensorSource):
         # Keras does not hold a model to its declared batch size.
         self.fixed_batch = None
 
-    def in_float32(self) -> "KerasSource":
-        return KerasSource(rewrite(self.model, float32_rules(self.model)))
+    def in_float32(self, inputs: np.ndarray | None = None) -> "KerasSource":
+        if not (rules := float32_rules(self.model)):
+            return self
+        if inputs is None:
+            if (shape := first_shape(self.model) or self.input_shape) is None:
+                return self
+            sizes = (size or SIDE_FOR_ANY_SIZE for size in shape)
+            inputs = np.random.default_rng(0).random((2, *sizes)).astype(self.input_dtype)
+        return KerasSource(rewrite(self.model, rules)) if self.is_copyable(inputs) else self
 
     def fast(self) -> "KerasSource":
         return KerasSource(rewrite(self.model, [*float32_rules(self.model), *inference_rules()]))
 
-    def settings(self) -> list[object]:
-        found: list[object] = list(self.variables)
-        for layer in all_layers(self.model):
-            found += [layer, layer.dtype_policy, layer.trainable, *public_attributes(layer)]
-        return found
+    def is_copyable(self, inputs: np.ndarray) -> bool:
+        """Whether `rewrite` keeps what it computes. Most rules would round a mixed one anew."""
+        rules = [] if float32_rules(self.model) else inference_rules()
+        return self.agrees_with(KerasSource(rewrite(self.model, [Rule(), *rules])), inputs)
+
+    def agrees_with(self, copy: TensorSource, inputs: np.ndarray) -> bool:
+        if isinstance(copy, KerasSource) and copy.model is self.model:
+            return True
+        expected = self._replayed(self, inputs)
+        try:
+            gap = relative_gap(self._replayed(copy, inputs), expected)
+        except Exception:  # A copy that runs its author's code may fail in any way.
+            return False
+        if gap <= COPY_TOLERANCE:
+            return True
+        # A model that draws without a seed variable differs from itself, too.
+        own = (relative_gap(self._replayed(self, inputs), expected) for _ in range(RANDOM_PASSES))
+        return gap <= 2 * max(own)
+
+    def _replayed(self, source: TensorSource, inputs: np.ndarray) -> np.ndarray:
+        """All outputs of a pass that leaves the seeds and the statistics as they were."""
+        with backend.eagerly(), backend.true_float32(), routing(), keras.StatelessScope():
+            outputs = source.run(inputs)
+        return np.concatenate([np.ravel(each).astype("float32") for each in outputs.values()])
 
     @property
     def variables(self) -> list[Tensor]:

@@ -14,6 +14,7 @@ from gbn_keras.onnx_interpreter import Program, Untranslatable
 
 class OnnxSource(OnnxFile, TensorSource):
     is_thread_safe = is_translation = True
+    can_change = False
 
     @functools.cached_property
     def hides_gates(self) -> bool:  # type: ignore[override]

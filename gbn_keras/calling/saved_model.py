@@ -17,7 +17,7 @@ from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
 
 class SavedModelSource(TensorSource):
-    is_thread_safe = True
+    is_thread_safe, can_change = True, False
 
     def __init__(self, path: Path) -> None:
         self.name, self.metadata = str(path), Metadata()

@@ -13,6 +13,9 @@ from gbn_keras.backend import Tensor
 from gbn_keras.calling import graphs
 from gbn_keras.gradients import Gradient
 
+# Of the largest output: how far rounding may move a rewritten copy or a trace.
+COPY_TOLERANCE = 1e-3
+
 
 class Query(NamedTuple):
     output: str
@@ -31,6 +34,7 @@ class TensorSource(Source):
     """A model that gives tensors for tensors.
 
     Attributes:
+        can_change: Whether its owner can make it compute something else. A file cannot.
         shows_gates: Whether its gated layers follow `gbn.routing`.
         hides_gates: Whether it is an export that has gates.
         is_thread_safe: Whether several attacks may call it at once.
@@ -39,20 +43,21 @@ class TensorSource(Source):
         has_own_backward: Whether it changes its backward pass itself, being outside the graph.
     """
 
+    can_change = True
     shows_gates = hides_gates = is_thread_safe = False
     is_translation = is_approximate = has_own_backward = False
 
-    def in_float32(self) -> "TensorSource":
-        """The same model without mixed precision, as it is judged and exported."""
+    def in_float32(self, inputs: np.ndarray | None = None) -> "TensorSource":
+        """The same model without mixed precision, if a trial on `inputs` finds it copyable."""
         return self
 
     def fast(self) -> "TensorSource":
         """The same model in float32, in the form that is quickest to attack."""
         return self
 
-    def settings(self) -> list[object] | None:
-        """What a trace of it holds fixed and its owner can change. None if that is unknown."""
-        return []
+    def agrees_with(self, copy: "TensorSource", inputs: np.ndarray) -> bool:
+        """Whether a rewritten copy gives its outputs."""
+        return copy is self
 
     @property
     def variables(self) -> list[Tensor]:
@@ -91,8 +96,14 @@ def answer_from(outputs: Tensor, query: Query) -> Answer:
     return Answer(outputs) if scores is None else Answer(scores, True)
 
 
-def public_attributes(layer: object) -> list[object]:
-    return [value for name, value in vars(layer).items() if not name.startswith("_")]
+def relative_gap(found: np.ndarray, expected: np.ndarray) -> float:
+    """The greatest difference, as a share of the largest value. NaN and infinity count as 0."""
+    if found.shape != expected.shape:
+        return np.inf
+    found, expected = (
+        np.nan_to_num(each.astype("float64"), posinf=0, neginf=0) for each in (found, expected)
+    )
+    return float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30))
 
 
 def digest_of(arrays: Iterable[np.ndarray]) -> str:

@@ -19,7 +19,7 @@ from gbn_core.last_operation import IMAGES, LastOperation, last_operation_of
 from gbn_core.source import named_outputs
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of, public_attributes
+from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 from gbn_keras.gradients import SkipPreprocessing, SoftenedActivations, StraightThrough, on_torch
 
 _in_use = threading.RLock()
@@ -30,10 +30,6 @@ class TorchSource(TensorSource):
 
     def __init__(self, module: Any) -> None:
         self.module, self.name = module, f"The module {type(module).__name__}"
-
-    def settings(self) -> list[object]:
-        """It is never traced, but its layers decide what was found out about it."""
-        return [each for part in self.module.modules() for each in (part, *public_attributes(part))]
 
     def _tensor(self, inputs: np.ndarray) -> torch.Tensor:
         """On the module's device, and in its precision."""

@@ -1,7 +1,6 @@
 """`gbn.wrap`, and the way from anything that serves as a model to its `Classifier`."""
 
 import dataclasses
-import operator
 import os
 import sys
 from collections.abc import Sequence
@@ -21,13 +20,11 @@ from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.files import open_model
 from gbn_keras.calling.functions import FunctionSource
-from gbn_keras.calling.keras_model import KerasSource
+from gbn_keras.calling.keras_model import SIDE_FOR_ANY_SIZE, KerasSource
 from gbn_keras.calling.measuring import measuring
 from gbn_keras.calling.source import TensorSource
 from gbn_keras.inputs import checked_images, unit_range
 from gbn_keras.layers.routing import current_routing
-
-SIDE_FOR_ANY_SIZE = 96
 
 
 def wrap(
@@ -67,10 +64,7 @@ class _Kept:
     """A wrapped model's classifiers by image shape. Keras would try to save a bare dictionary."""
 
     called: dict[tuple[int, ...], Classifier] = dataclasses.field(default_factory=dict)
-    # Each with the source's settings at the time.
-    attacked: dict[tuple[int, ...], tuple[list[object], Classifier]] = dataclasses.field(
-        default_factory=dict
-    )
+    attacked: dict[tuple[int, ...], Classifier] = dataclasses.field(default_factory=dict)
 
 
 @keras.saving.register_keras_serializable("gbn_keras")
@@ -125,19 +119,22 @@ class WrappedModel(keras.Model):
             kept[shape] = classifier
         return kept[shape]
 
-    def attacked(self, image_shape: tuple[int, ...], batch_size: int) -> Classifier:
+    def attacked(self, images: np.ndarray, batch_size: int, reuse: bool) -> Classifier:
         """The model as attacks see it. Its traces read the weights anew at each call."""
-        settings, route = self.source.settings(), current_routing()
-        if settings is None or route.is_forced or route.temperature is not None:
-            return _attacked(self.source, self.preprocessing, image_shape, batch_size)
-        if not settings and image_shape in self._kept.called:
-            return self._kept.called[image_shape]  # A file does not change, and has no other form.
-        before, classifier = self._kept.attacked.get(image_shape, ([], None))
-        is_same = len(before) == len(settings) and all(map(operator.is_, before, settings))
-        if classifier is None or not is_same:
-            classifier = _attacked(self.source, self.preprocessing, image_shape, batch_size)
-            self._kept.attacked[image_shape] = settings, classifier
-        return classifier
+        source, shape, route = self.source, images.shape[1:], current_routing()
+        is_routed = route.is_forced or route.temperature is not None
+        if not source.can_change and not is_routed and shape in self._kept.called:
+            return self._kept.called[shape]
+        # A model outside the graph follows its owner's changes, so its traces cannot show them.
+        if not reuse or is_routed or source.has_own_backward:
+            return _attacked(source, self.preprocessing, shape, batch_size)
+        kept = self._kept.attacked.get(shape)
+        if kept is None or not kept.still_computes(source, images):
+            kept = _attacked(source, self.preprocessing, shape, batch_size)
+            if kept.is_differentiable:
+                kept.predict_logits(images[:1])  # The trace to compare is as old as the others.
+                self._kept.attacked[shape] = kept
+        return kept
 
     def build(self, input_shape: tuple[Any, ...]) -> None:
         self._classifier(tuple(input_shape[1:]))
@@ -217,13 +214,20 @@ def images_for(model: Any, images: Any) -> np.ndarray:
     return checked_images(images, image_shape_of(model))
 
 
-def classifier_of(model: Any, images: np.ndarray, batch_size: int = BATCH_SIZE) -> Classifier:
-    """Anything that `wrap` takes or returns, ready to be attacked on these float images."""
-    model, shape = opened(model), images.shape[1:]
+def classifier_of(
+    model: Any, images: np.ndarray, batch_size: int = BATCH_SIZE, reuse: bool = False
+) -> Classifier:
+    """Anything that `wrap` takes or returns, ready to be attacked on these float images.
+
+    Args:
+        reuse: Whether a wrapped model's last traces may serve, if they give its present outputs.
+            That cannot show a change of the backward pass alone, so no reported figure rests on it.
+    """
+    model = opened(model)
     if isinstance(model, WrappedModel):
-        model = model.attacked(shape, batch_size)
+        model = model.attacked(images, batch_size, reuse)
     elif not isinstance(model, Classifier):
-        model = _attacked(*parts_of(model), shape, batch_size)
+        model = _attacked(*parts_of(model), images.shape[1:], batch_size)
     return model.replace(batch_size=batch_size).checked_on(images)
 
 
@@ -232,7 +236,10 @@ def _attacked(
 ) -> Classifier:
     # The probes come first, since they build a model that was never called.
     found = Classifier.of(source, preprocessing, shape, batch_size)
-    return dataclasses.replace(found, source=source.in_float32(), rewritten=source.fast()).checked()
+    exact = source.in_float32(inputs := found.first_inputs())
+    fast = source.fast()
+    rewritten = fast if exact.agrees_with(fast, inputs) else None
+    return dataclasses.replace(found, source=exact, rewritten=rewritten).checked()
 
 
 def classifier_in_training(model: keras.Model, image_shape: tuple[int, ...]) -> Classifier:
@@ -240,10 +247,12 @@ def classifier_in_training(model: keras.Model, image_shape: tuple[int, ...]) -> 
     source, logits = KerasSource(model), Preprocessing(returns="logits")
     stated = logits if isinstance(model, WrappedModel) else Preprocessing()
     try:
-        return Classifier.of(source, stated, image_shape).checked()
+        found = Classifier.of(source, stated, image_shape)
     except UnclearOutput as error:
         if error.last_operation != "weighted blend":
             raise
-    # Training would not keep a dense layer's output within [0, 1].
-    classifier = Classifier.of(source, logits, image_shape).checked()
-    return dataclasses.replace(classifier, guessed=(*classifier.guessed, "returns"))
+        # Training would not keep a dense layer's output within [0, 1].
+        found = Classifier.of(source, logits, image_shape)
+        found = dataclasses.replace(found, guessed=(*found.guessed, "returns"))
+    is_copyable = source.is_copyable(found.first_inputs())
+    return dataclasses.replace(found, is_copyable=is_copyable).checked()

@@ -1,6 +1,7 @@
 """A classifier as one float32 graph from images to logits, with Keras's answers to check it by."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from gbn_core.errors import InputError
 from gbn_core.layout import square_image
 from gbn_core.metadata import Metadata
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.calling.wrapped import SIDE_FOR_ANY_SIZE, parts_of
+from gbn_keras.calling.keras_model import SIDE_FOR_ANY_SIZE
+from gbn_keras.calling.wrapped import parts_of
 from gbn_keras.export import parity
 from gbn_keras.export.classifiers import known_image_shape
 from gbn_keras.layers.inspection import all_layers
@@ -46,7 +48,10 @@ def trace_logits(model: keras.Model, metadata: Metadata) -> Trace:
     )
     with on_cpu(), routing():
         source, preprocessing = parts_of(model)
-        classifier = Classifier.of(source.in_float32(), preprocessing, probes.shape[1:]).checked()
+        found = Classifier.of(source, preprocessing, probes.shape[1:])
+        classifier = dataclasses.replace(
+            found, source=source.in_float32(found.first_inputs())
+        ).checked()
         with routing() as seen:
             outputs = classifier.outputs(probes)
         if not np.isfinite(outputs).all():

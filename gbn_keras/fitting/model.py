@@ -24,7 +24,6 @@ from gbn_keras.choosing.balance import are_unequal, class_margins
 from gbn_keras.choosing.method import method_for
 from gbn_keras.fitting import feeding, steps
 from gbn_keras.fitting.collapse import CollapseGuard
-from gbn_keras.fitting.compiling import xla_can_attack
 from gbn_keras.fitting.epochs import EpochCallback
 from gbn_keras.fitting.gate_tally import GateTally
 from gbn_keras.fitting.lag import LagCallback, replayable
@@ -206,8 +205,17 @@ class AdversarialModel(backend.Trainer):
             if not self.optimizer.built:
                 self.optimizer.build(self.classifier.trainable_weights)
             self.memory.on_compile(self.optimizer)
-        if self.jit_compile and not xla_can_attack(self):
+        if self.jit_compile and not self._xla_can_attack():
             self.jit_compile = False
+
+    def _xla_can_attack(self) -> bool:
+        """Keras needs no gradient in the images, and XLA lacks some, as that of resizing."""
+
+        def gradient(images: Tensor) -> Tensor:
+            with routing():
+                return backend.input_gradient(lambda at: (self.attacked.logits(at), ()), images)[0]
+
+        return backend.xla_compiles(gradient, self.attacked.probes[:2])
 
     def _check_normalization(self) -> None:
         method, name = self.method, type(self.method).__name__
@@ -328,11 +336,14 @@ class AdversarialModel(backend.Trainer):
                 arrays = tuple(array[:kept] for array in arrays)
             seed = [self.seed, int(self.clock.step.numpy())] if shuffle else None
             is_weighted = class_weight is not None or sample_weight is not None
-            classes = None if is_weighted else self._classes_to_balance(arrays[1])
+            if self.method.balance and shuffle and not is_weighted:
+                classes = ops.convert_to_numpy(class_numbers(arrays[1], self.num_classes))
+            classes = self.balance_for(classes)
             x = backend.feed(feeding.ShuffledArrays(arrays, batch_size or 32, seed, classes))
             y = sample_weight = batch_size = None
             validation_split = 0.0
-        self.balance_for(classes)
+        else:
+            self.balance_for(None)
         if validation_data is None and (self.method.keep_best or self.method.schedule == "plateau"):
             raise InputError("`keep_best` and the plateau schedule need `validation_data`.")
         if probe is not None:
@@ -383,18 +394,14 @@ class AdversarialModel(backend.Trainer):
                 **kwargs,
             )
 
-    def balance_for(self, classes: np.ndarray | None) -> None:
-        """Sets the margins for training images of these classes, which are drawn equally often."""
+    def balance_for(self, classes: np.ndarray | None) -> np.ndarray | None:
+        """Sets the margins for these training labels, and returns them if they need balancing."""
+        classes = classes if classes is not None and are_unequal(classes) else None
         margins = () if classes is None else class_margins(classes, self.num_classes)
         if margins != tuple(self.class_margins):
             # A compiled step holds them as constants.
             self.class_margins, self.train_function = margins, None
-
-    def _classes_to_balance(self, labels: np.ndarray) -> np.ndarray | None:
-        if not self.method.balance:
-            return None
-        classes = ops.convert_to_numpy(class_numbers(labels, self.num_classes))
-        return classes if are_unequal(classes) else None
+        return classes
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`: the validation figures."""

@@ -91,7 +91,9 @@ def renew_if_lagging(model: Any, training_batches: Iterable[Any]) -> Inference |
     before = _clean_hits(model, probes, training=False)
     unchanged = Inference(len(before), int(before.sum()), int(before.sum()))
     statistics = moving_statistics(model.classifier)
-    if not statistics or not _is_clearly_better(_clean_hits(model, probes, training=True), before):
+    if not statistics or not model.attacked.is_copyable:
+        return unchanged
+    if not _is_clearly_better(_clean_hits(model, probes, training=True), before):
         return unchanged
 
     survey, old = _compiled_survey(model), packed(statistics)

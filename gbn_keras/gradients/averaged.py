@@ -11,12 +11,12 @@ from keras import ops
 
 from gbn_core.errors import InputError, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.gradients.base import Ascent, Classifier, Exact, Gradient, Loss
+from gbn_keras.gradients.base import Ascent, Classifier, Exact, Gradient, GraphModel, Loss
 
 
 @dataclass(frozen=True)
 class Averaged(Gradient):
-    """The mean of another gradient over several passes of a random model."""
+    """EOT: the mean of another gradient over several passes of a random model."""
 
     gradient: Gradient = field(default_factory=Exact)
     samples: int = 8
@@ -53,7 +53,7 @@ class Averaged(Gradient):
                 classifier.outputs(points[:1])
             yield
 
-    def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
         """This traces the model once for each sample, and a host loop only once."""
         found = [
             self.gradient.in_graph(classifier, loss, points, data) for _ in range(self.samples)
@@ -63,7 +63,7 @@ class Averaged(Gradient):
     def faded(self, share: Any) -> Self:
         return dataclasses.replace(self, gradient=self.gradient.faded(share))
 
-    def obstacle(self, classifier: Classifier) -> str | None:
+    def obstacle(self, classifier: GraphModel) -> str | None:
         return self.gradient.obstacle(classifier)
 
     def applies_to(self, classifier: Classifier) -> bool:

@@ -12,12 +12,14 @@ from typing import Any, Self
 
 import keras
 
+from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients.base import (
     Ascent,
     Classifier,
     Gradient,
+    GraphModel,
     Loss,
     objective,
     require_not_negative,
@@ -27,24 +29,26 @@ from gbn_keras.gradients.base import (
 @dataclass(frozen=True)
 class _OtherBackwardPass(Gradient):
     @abstractmethod
-    def _on_tensorflow(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Any:
+    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
         """What `backend.input_gradient` returns for an `objective`."""
 
-    def _objective(self, classifier: Classifier, loss: Loss, data: Any) -> Any:
+    def _objective(self, classifier: GraphModel, loss: Loss, data: Any) -> Any:
         return objective(functools.partial(classifier.logits, backward=self), loss, data)
 
-    def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
         self.require_possible(classifier)
-        if classifier.source.has_own_backward:
+        if classifier.has_own_backward:
             gradient, found = backend.input_gradient(
                 self._objective(classifier, loss, data), points
             )
+        elif not backend.is_tracing(points):
+            raise InputError(f"The {self.name} gradient needs a graph. Leave out `run_eagerly`.")
         else:
             gradient, found = self._on_tensorflow(classifier, loss, points, data)
         return Ascent.of_one_pass(gradient, *found)
 
-    def obstacle(self, classifier: Classifier) -> str | None:
-        is_known = keras.backend.backend() == "tensorflow" or classifier.source.has_own_backward
+    def obstacle(self, classifier: GraphModel) -> str | None:
+        is_known = keras.backend.backend() == "tensorflow" or classifier.has_own_backward
         lack = None if is_known else "it needs the TensorFlow backend"
         return super().obstacle(classifier) or lack
 
@@ -69,7 +73,7 @@ class SoftenedActivations(_OtherBackwardPass):
     def faded(self, share: Any) -> Self:
         return dataclasses.replace(self, softness=self.softness * share)
 
-    def _on_tensorflow(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Any:
+    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
         from gbn_keras.gradients import on_tensorflow
 
         def logits(at: Tensor) -> Tensor:
@@ -81,14 +85,14 @@ class SoftenedActivations(_OtherBackwardPass):
 
 @dataclass(frozen=True)
 class StraightThrough(_OtherBackwardPass):
-    """Takes each rounding, threshold or stopped gradient for the identity."""
+    """BPDA: takes each rounding, threshold or stopped gradient for the identity."""
 
     name = "straight-through"
 
     def applies_to(self, classifier: Classifier) -> bool:
         return super().applies_to(classifier) and self.name in classifier.hidden_gradients()
 
-    def _on_tensorflow(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Any:
+    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
         from gbn_keras.gradients import on_tensorflow
 
         return on_tensorflow.straight_through(self._objective(classifier, loss, data), points)
@@ -103,7 +107,7 @@ class SkipPreprocessing(_OtherBackwardPass):
     def applies_to(self, classifier: Classifier) -> bool:
         return super().applies_to(classifier) and self.name in classifier.hidden_gradients()
 
-    def _on_tensorflow(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Any:
+    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
         from gbn_keras.gradients import on_tensorflow
 
         function = self._objective(classifier, loss, data)

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from keras import ops
@@ -16,10 +16,35 @@ from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.routing import Routing, current_routing, routing
 
-# A `calling.classifier.Classifier`. That module builds on this package, so it is not imported.
-Classifier: TypeAlias = Any
 # From the logits, each gate's logits and the attack's own data to what each example should raise.
 Loss: TypeAlias = Callable[[Tensor, list[Tensor], Any], Tensor]
+
+
+class GraphModel(Protocol):
+    """What a gradient needs of a model within a trace, in evaluation or in training."""
+
+    @property
+    def obstacle(self) -> str | None: ...
+    @property
+    def num_domains(self) -> int: ...
+    @property
+    def image_shape(self) -> tuple[int, ...]: ...
+    @property
+    def has_own_backward(self) -> bool: ...
+    @property
+    def surrogate(self) -> "GraphModel | None": ...
+    def logits(self, images: Tensor, *, backward: "Gradient | None" = None) -> Tensor: ...
+
+
+class Classifier(GraphModel, Protocol):
+    """What a host loop needs besides. `calling.classifier.Classifier` builds on this package."""
+
+    @property
+    def variables(self) -> list[Any]: ...
+    def outputs(self, images: np.ndarray) -> np.ndarray: ...
+    def predict_logits(self, images: np.ndarray) -> np.ndarray: ...
+    def hidden_gradients(self) -> set[str]: ...
+    def compiled(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]: ...
 
 
 class Ascent(NamedTuple):
@@ -74,7 +99,7 @@ class Gradient(ABC):
         return Ascent(*map(np.array, found))
 
     @abstractmethod
-    def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
         """As calling it, but inside the caller's trace."""
 
     def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
@@ -85,7 +110,7 @@ class Gradient(ABC):
         """With that share of its softening. An attack ends at 0, close to the exact gradient."""
         return self
 
-    def obstacle(self, classifier: Classifier) -> str | None:
+    def obstacle(self, classifier: GraphModel) -> str | None:
         """Why it cannot be taken of this classifier, if it cannot."""
         return classifier.obstacle and f"the model gives no gradients: {classifier.obstacle}"
 
@@ -93,7 +118,7 @@ class Gradient(ABC):
         """Whether it can be taken, and the model has what it is meant for."""
         return self.obstacle(classifier) is None
 
-    def require_possible(self, classifier: Classifier) -> None:
+    def require_possible(self, classifier: GraphModel) -> None:
         if obstacle := self.obstacle(classifier):
             raise InputError(f"The {self.name} gradient cannot be taken, because {obstacle}.")
 
@@ -104,7 +129,7 @@ class Exact(Gradient):
 
     name = "exact"
 
-    def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
         gradient, found = backend.input_gradient(objective(classifier.logits, loss, data), points)
         return Ascent.of_one_pass(gradient, *found)
 
@@ -137,7 +162,7 @@ def objective(
     return at
 
 
-def real_logits(classifier: Classifier, points: Tensor) -> Tensor:
+def real_logits(classifier: GraphModel, points: Tensor) -> Tensor:
     """One more pass, for a gradient that went through something else."""
     return classifier.logits(ops.stop_gradient(points))
 

@@ -14,6 +14,7 @@ from gbn_keras.gradients.base import (
     Ascent,
     Classifier,
     Gradient,
+    GraphModel,
     Loss,
     objective,
     real_logits,
@@ -47,12 +48,12 @@ class _Rerouted(Gradient):
     @abstractmethod
     def _routing(self) -> contextlib.AbstractContextManager[Routing]: ...
 
-    def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
         rerouted = objective(classifier.logits, loss, data, self._routing)
         gradient, (losses, _) = backend.input_gradient(rerouted, points)
         return Ascent.of_one_pass(gradient, losses, real_logits(classifier, points))
 
-    def obstacle(self, classifier: Classifier) -> str | None:
+    def obstacle(self, classifier: GraphModel) -> str | None:
         lack = None if classifier.num_domains else "the model has no gates that can be reached"
         return super().obstacle(classifier) or lack
 

@@ -36,13 +36,23 @@ def trunk_layers(root: keras.Layer) -> list[keras.Layer]:
 
 
 def is_graph(layer: keras.Layer) -> bool:
-    """Whether the layer is a Functional or Sequential model with no `call` of its own."""
+    """Whether the layer is a Functional or Sequential model that is called as Keras calls it."""
     kind: Any = type(layer)
     # Functional has no public name. It is the class that makes a Model of a Function.
     stock = [each for each in kind.__mro__ if {keras.Function, keras.Model} <= {*each.__bases__}]
     if isinstance(layer, keras.Sequential):
         stock = [keras.Sequential]
-    return bool(stock) and kind.call is stock[-1].call
+    return bool(stock) and _is_called_like(layer, stock[-1])
+
+
+def is_stock(layer: keras.Layer, kind: type[keras.Layer]) -> bool:
+    """Whether the layer is of that very class, and its `call` was not replaced."""
+    return type(layer) is kind and _is_called_like(layer, kind)
+
+
+def _is_called_like(layer: keras.Layer, kind: Any) -> bool:
+    has_its_call = getattr(layer.call, "__func__", None) is kind.call
+    return has_its_call and layer.call.__self__ is layer and type(layer).__call__ is kind.__call__
 
 
 def is_wrapper(model: keras.Model) -> bool:

@@ -48,6 +48,20 @@ class TrainingClassifier:
     # XLA takes seconds to compile, so the norms and branches share one program.
     programs: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
 
+    has_own_backward = False
+
+    @property
+    def obstacle(self) -> str | None:
+        return self.base.obstacle
+
+    @property
+    def num_domains(self) -> int:
+        return self.base.num_domains
+
+    @property
+    def surrogate(self) -> None:
+        return None
+
     @property
     def model(self) -> keras.Model:
         assert isinstance(self.base.source, KerasSource)
@@ -61,7 +75,7 @@ class TrainingClassifier:
     def through(self, domain: int | Tensor | None) -> Self:
         return dataclasses.replace(self, domain=domain)
 
-    def logits(self, images: Tensor) -> Tensor:
+    def logits(self, images: Tensor, *, backward: Gradient | None = None) -> Tensor:
         """In inference mode. They give the weights no gradient to rely on."""
         # Without a branch of its own, a gate-aware attack's routing must reach the layers.
         branch = contextlib.nullcontext() if self.domain is None else routing(self.domain)
@@ -81,13 +95,17 @@ class TrainingClassifier:
     def _rewritten(self, rules: Callable[[], list[Rule]]) -> keras.Model:
         if rules not in self.copies:
             # An eager step would spend more on copying than it saves.
-            self.copies[rules] = rewrite(self.model, rules() if backend.is_tracing(()) else [])
+            may_copy = self.base.is_copyable and backend.is_tracing(())
+            self.copies[rules] = rewrite(self.model, rules() if may_copy else [])
         return self.copies[rules]
 
     def climb(self, gradient: Gradient, objective: Objective, point: Tensor) -> Slope:
         uses_gates = self.domain is None
         is_fused = (
-            self.may_fuse and backend.is_tracing(point) and suits_batch_last(self.model, uses_gates)
+            self.may_fuse
+            and self.base.is_copyable
+            and backend.is_tracing(point)
+            and suits_batch_last(self.model, uses_gates)
         )
         loss, data = objective
 

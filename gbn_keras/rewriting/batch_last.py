@@ -10,7 +10,7 @@ from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.gates import ChannelStatistics, SharedGate, channel_statistics
-from gbn_keras.layers.inspection import all_layers, trunk_layers
+from gbn_keras.layers.inspection import all_layers, is_stock, trunk_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.rewriting.chain import Chain, features_of
 from gbn_keras.rewriting.convolutions import NARROW_INPUT, is_plain_convolution
@@ -46,7 +46,7 @@ def suits_batch_last(model: keras.Layer, uses_gates: bool) -> bool:
 def _is_compilable(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.Function):
         return all(isinstance(operation, keras.Layer) for operation in layer.operations)
-    return type(layer) in _COMPILABLE
+    return type(layer) in _COMPILABLE and is_stock(layer, type(layer))
 
 
 def _is_narrow(layer: keras.Layer) -> bool:

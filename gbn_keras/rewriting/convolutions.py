@@ -7,6 +7,7 @@ from keras import layers, ops
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
+from gbn_keras.layers.inspection import is_stock
 from gbn_keras.rewriting import tiling, winograd
 from gbn_keras.rewriting.chain import Chain
 from gbn_keras.rewriting.copying import Rule, specialize
@@ -19,7 +20,7 @@ WINOGRAD_CHANNELS = 64
 
 def is_plain_convolution(layer: keras.Layer) -> bool:
     return (
-        type(layer) is layers.Conv2D
+        is_stock(layer, layers.Conv2D)
         and layer.built
         and layer.data_format == "channels_last"
         and (layer.groups, *layer.dilation_rate) == (1, 1, 1)
@@ -81,7 +82,7 @@ class MergePadding(Rule):
     """Lets a fast convolution do the padding before it, where that is its "same" padding."""
 
     def merge(self, first: keras.Layer, second: keras.Layer) -> keras.Layer | None:
-        is_padding = type(first) is layers.ZeroPadding2D and first.data_format == "channels_last"
+        is_padding = is_stock(first, layers.ZeroPadding2D) and first.data_format == "channels_last"
         if is_padding and isinstance(second, FastConv2D) and second.padding == "valid":
             return PaddedConv2D([first, second])
         return None

@@ -12,6 +12,7 @@ from keras import layers, ops
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
+from gbn_keras.layers.inspection import is_stock
 from gbn_keras.layers.routing import current_routing
 from gbn_keras.rewriting.chain import Chain, features_of
 from gbn_keras.rewriting.convolutions import FastConv2D, PaddedConv2D
@@ -23,7 +24,7 @@ _SMALLEST_EPSILON = 1e-5
 
 def is_plain_normalization(layer: keras.Layer) -> bool:
     """Whether it is a stock batch normalization that would take an image's channels."""
-    return type(layer) is layers.BatchNormalization and layer.axis in (-1, 3)
+    return is_stock(layer, layers.BatchNormalization) and layer.axis in (-1, 3)
 
 
 def fixed_factors(layer: keras.Layer) -> tuple[Tensor, Tensor] | None:
@@ -55,7 +56,7 @@ class FoldNormalization(Rule):
         if (
             isinstance(convolution, FastConv2D)
             and convolution.activation is keras.activations.linear
-            and (is_plain_normalization(second) or type(second) is GatedBatchNormalization)
+            and (is_plain_normalization(second) or is_stock(second, GatedBatchNormalization))
         ):
             return _Folded([first, second])
         return None
@@ -80,7 +81,7 @@ class FlatStandardization(Rule):
     """Standardizes whole images at once, because broadcasting along a few channels is slow."""
 
     def adapt(self, layer: keras.Layer, original: keras.Layer) -> None:
-        if type(layer) is layers.Normalization and not layer.invert:
+        if is_stock(layer, layers.Normalization) and not layer.invert:
             specialize(layer, _FlatNormalization)
 
 

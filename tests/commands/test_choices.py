@@ -306,3 +306,19 @@ def test_a_sweep_with_minutes_keeps_its_test_images_and_can_grow(tmp_path):
     (longer,) = sweep_runs(recipe_for(tmp_path, None, {"epochs": 9})).values()
     pending = remaining(tmp_path / name, longer)
     assert (pending.epochs, pending.train_examples) == (9, 500)
+
+
+@pytest.mark.parametrize("method", [None, "fast"])
+def test_a_run_of_format_1_goes_on_under_a_recipe_that_spells_out_its_options(tmp_path, method):
+    from training.recipes import to_toml
+
+    name, flags = "pretrained-cifar10", {"method": method}
+    options = {"reach": 1.25, "clean_share": 0.05}
+    then = recipe_for(tmp_path, name, flags).model_copy(update={"method_options": options})
+    text = to_toml(then).replace("format = 2", "format = 1").replace("data_rules = 2\n", "")
+    (tmp_path / "config.toml").write_text(text)
+    assert recipe_for(tmp_path, name, flags).method_options == options
+    # Under today's format, the same options mean other defaults.
+    (tmp_path / "config.toml").write_text(to_toml(then))
+    with pytest.raises(ValueError, match="changed settings: method_options"):
+        recipe_for(tmp_path, name, flags)

@@ -8,7 +8,7 @@ from typing import Any
 
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
-from gbn_core.migrations import is_file_of_removed_model
+from gbn_core.migrations import DataRules, implied_method_options, is_file_of_removed_model
 from gbn_core.names import NORMS
 from training import folders
 from training.recipes import Recipe, from_toml, left_to_the_clock, overridden, read_recipe, to_toml
@@ -70,7 +70,7 @@ def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe 
         base = read_recipe(name or ("first-run" if is_bare else "default"))
     else:
         base = from_toml("", "an empty recipe")
-    wanted = overridden(base, flags | {"data_rules": 2})
+    wanted = overridden(base, flags | {"data_rules": DataRules.CURRENT.value})
     # A finished plan, as in a run's config.toml, is repeated and not made again.
     if wanted.to_fit is None or flags.get("minutes"):
         wanted = left_to_the_clock(wanted, flags)
@@ -97,6 +97,8 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     if wanted.epochs > stored.epochs and wanted.to_fit and not wanted.sweep:
         # The minutes were for the shorter run, and would leave nothing for the attacks.
         wanted = wanted.model_copy(update={"to_fit": []})
+    if _resolved_options(wanted) == _resolved_options(stored):
+        wanted = wanted.model_copy(update={"method_options": stored.method_options})
     changes = [
         f"{key} ({before} to {getattr(wanted, key)})"
         for key, before in stored
@@ -113,6 +115,10 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
         )
     is_finished = (folder / "report.json").is_file() and wanted.epochs == stored.epochs
     return None if is_finished else wanted
+
+
+def _resolved_options(recipe: Recipe) -> dict[str, Any]:
+    return implied_method_options(recipe.method, recipe.data_rules) | recipe.method_options
 
 
 def _left_open(wanted: Recipe) -> list[str]:
