@@ -42,8 +42,8 @@ def wrapped(net):
 
 
 @pytest.fixture(scope="module")
-def baseline(net):
-    report = gbn.evaluate(*net, LINF, "pgd")
+def baseline(wrapped):
+    report = gbn.evaluate(*wrapped, LINF, "pgd")
     assert 0.2 < report.union < 0.9
     return report
 
@@ -145,6 +145,7 @@ def test_without_a_cascade_each_attack_gets_every_image(monkeypatch):
 @pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
 def test_standard_is_sound_and_tight_on_a_linear_model(norm):
     model, data, distance = linear_problem(norm, 4)
+    model = gbn.wrap(model)
     inside, outside = (
         gbn.evaluate(model, *data, gbn.ThreatModel(**{norm: share * distance}))
         for share in (0.999, 1.001)
@@ -269,8 +270,8 @@ def test_bad_input_is_refused(net, change, message):
         gbn.evaluate(net[0], *change(*net[1:]), LINF)
 
 
-def test_a_model_near_chance_gets_a_warning_about_scale(net):
-    model, images, labels = net
+def test_a_model_near_chance_gets_a_warning_about_scale(wrapped):
+    model, images, labels = wrapped
     report = gbn.evaluate(model, images, (labels + 1) % 3, LINF, "pgd")
     assert report.union == 0 and mentions(report.warnings, "input scale may be wrong")
 

@@ -23,8 +23,9 @@ IMAGES = PIXELS / np.float32(255)
 
 @pytest.fixture(scope="module")
 def net():
+    """In a wrap, which keeps its traces from one evaluation to the next."""
     model = dense_net()
-    return model, IMAGES, classes(model, IMAGES)
+    return gbn.wrap(model), IMAGES, classes(model, IMAGES)
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def test_another_model_other_data_and_a_newer_format_are_refused(net, tmp_path):
     for arguments, message in [
         ((nudged, images, labels), "another model: its weights"),
         ((dense_net(activation="softmax"), images, labels), "another model"),
-        ((gbn.wrap(model, mean=0.1), images, labels), "another model"),
+        ((gbn.wrap(dense_net(), mean=0.1), images, labels), "another model"),
         ((model, images[::-1], labels[::-1]), "other data: image 0"),
         ((model, images, np.r_[labels[:7], labels[7:] % 2 + 0 * labels[7:]]), "other data"),
     ]:
@@ -117,9 +118,9 @@ def test_a_change_that_only_the_examples_show_is_refused(net, tmp_path):
         """The same answers on the images and the probes, but none of the mistakes near them."""
         is_image = ops.max(ops.abs(x[:, None] - IMAGES), axis=(2, 3, 4)) < 0.06
         nearest = ops.take(IMAGES, ops.argmax(ops.cast(is_image, "int32"), axis=1), axis=0)
-        return net[0](ops.where(ops.any(is_image, axis=1)[:, None, None, None], nearest, x))
+        return net[0].model(ops.where(ops.any(is_image, axis=1)[:, None, None, None], nearest, x))
 
-    gbn.evaluate(lambda x: net[0](x), *net[1:], LINF, "pgd", record=tmp_path)
+    gbn.evaluate(lambda x: net[0].model(x), *net[1:], LINF, "pgd", record=tmp_path)
     with pytest.raises(gbn.InputError, match="its examples no longer fool"):
         gbn.evaluate(memorising, *net[1:], LINF, "none", record=tmp_path)
 
@@ -220,13 +221,14 @@ def test_a_surrogate_lends_its_gradients_to_a_black_box(net):
 
 
 def test_a_random_model_is_attacked_by_its_mean_and_scored_by_a_vote(net):
-    model, images, labels = net
+    model, images, labels = net[0].model, *net[1:]
 
     def noisy(x):
         # The noise swamps each gradient, and barely moves the answer.
         scrambled = (x - ops.stop_gradient(x)) * tf.random.normal(tf.shape(x), stddev=3)
         return model(x + scrambled + tf.random.normal(tf.shape(x), stddev=0.003))
 
+    noisy = gbn.wrap(noisy)
     report = gbn.evaluate(noisy, images, labels, LINF, "quick")
     assert any("most often in 15 passes" in note for note in report.notes)
     assert abs(report.union - gbn.evaluate(*net, LINF, "quick").union) <= 2 / 40
@@ -255,7 +257,7 @@ def rounded_inside(model):
 
 @pytest.mark.parametrize("form", ["keras", "onnx", "saved_model", "torch"])
 def test_rounding_inside_a_model_is_gone_through_in_every_form(net, form, tmp_path):
-    model = rounded_inside(net[0])
+    model = rounded_inside(net[0].model)
     labels = classes(model, IMAGES)
     if form == "torch":
         torch = pytest.importorskip("torch")
@@ -295,7 +297,7 @@ def test_a_dead_unit_is_found_in_every_form(form, tmp_path):
 
 
 def test_an_honest_model_gets_no_remedy(net):
-    standardised = gbn.wrap(net[0], scale=2, mean=0.5, std=3)
+    standardised = gbn.wrap(net[0].model, scale=2, mean=0.5, std=3)
     for model in (standardised, gbn.models.lenet((16, 16, 1), 3)):
         images = batch(4, model.input_shape[1:])[0]
         report = gbn.evaluate(model, images, classes(model, images), LINF, "quick")
@@ -319,10 +321,12 @@ def test_images_that_other_work_broke_do_not_use_up_a_stages_patience(net, tmp_p
 
 def test_another_random_model_or_black_box_is_refused(net, tmp_path):
     def noisy(shift):
-        return lambda x: net[0](x) + shift + tf.random.normal((tf.shape(x)[0], 3), stddev=0.01)
+        return lambda x: (
+            net[0].model(x) + shift + tf.random.normal((tf.shape(x)[0], 3), stddev=0.01)
+        )
 
     def box(shift):
-        return gbn.BlackBox(lambda x: np.array(ops.softmax(20 * net[0](x) + shift)))
+        return gbn.BlackBox(lambda x: np.array(ops.softmax(20 * net[0].model(x) + shift)))
 
     for make in (noisy, box):
         folder = tmp_path / make.__name__
@@ -334,7 +338,7 @@ def test_another_random_model_or_black_box_is_refused(net, tmp_path):
 
 def test_curves_of_a_random_model_end_on_examples_that_win_the_vote(net):
     def noisy(x):
-        return net[0](x) + tf.random.normal((tf.shape(x)[0], 3), stddev=0.02)
+        return net[0].model(x) + tf.random.normal((tf.shape(x)[0], 3), stddev=0.02)
 
     found, exact = (
         gbn.evaluate(model, IMAGES[:6], net[2][:6], LINF, "none", curves=True).smallest_radius[
@@ -349,7 +353,9 @@ def test_scaling_after_preprocessing_keeps_its_sign_and_a_gradient_that_does_not
     net,
 ):
     def inverted(x):
-        return net[0](1 - tf.ensure_shape(tf.numpy_function(np.copy, [x], "float32"), x.shape))
+        return net[0].model(
+            1 - tf.ensure_shape(tf.numpy_function(np.copy, [x], "float32"), x.shape)
+        )
 
     labels = classes(net[0], 1 - IMAGES)
     exact = gbn.evaluate(net[0], 1 - IMAGES, labels, LINF, "quick")
