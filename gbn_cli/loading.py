@@ -63,8 +63,8 @@ def load_model(path: str | PathLike[str], preprocessing: Preprocessing = _UNSTAT
     import keras
 
     from gbn_keras.calling.files import open_as
+    from gbn_keras.calling.keras_file import classifier_in, describe, known_image_shape
     from gbn_keras.calling.wrapped import WrappedModel
-    from gbn_keras.export.classifiers import classifier_in, describe, known_image_shape
 
     opened, metadata = open_as(kind, path)
     if isinstance(opened, keras.Layer):

@@ -1,6 +1,7 @@
-"""All that is known about older stored formats, and about names that are gone.
+"""Older stored formats, and names that are gone.
 
-The rest of the code reads and writes today's formats alone, and calls this where it opens a file.
+The rest of the code calls this where it opens a file. Only the first release's way of reading and
+splitting images is elsewhere, in `training.data.first_release`, and `DataRules` says when it holds.
 """
 
 import enum
@@ -119,7 +120,9 @@ def current_recipe(keys: Mapping[str, Any], has_run: bool) -> dict[str, Any]:
     if keys.get("format") != 1:
         return keys
     # Format 1 chose nothing. A run that exists also keeps the rules that read and split its data.
-    kept = {"resize": FULL_DECODE_CROP, "data_rules": 1} if has_run else {}
+    kept = (
+        {"resize": FULL_DECODE_CROP, "data_rules": DataRules.FIRST_RELEASE.value} if has_run else {}
+    )
     return {"choose": False, **kept, **keys, "format": 2}
 
 
@@ -197,7 +200,7 @@ def current_report(report: Mapping[str, Any]) -> dict[str, Any]:
 
 def data_rules_of_evaluation(settings: Mapping[str, Any]) -> int:
     """The rules that chose the images of a `settings.json`. The first ones had no number."""
-    return settings.get("data_rules") or 1
+    return settings.get("data_rules") or DataRules.FIRST_RELEASE.value
 
 
 def differences_without_record(

@@ -10,17 +10,6 @@ from gbn_core.layout import fits
 from gbn_core.pixels import ROUNDING
 
 
-def expected_shape(classifier: Any) -> tuple[int | None, ...] | None:
-    """The shape of one image, if the classifier declares it."""
-    shape = getattr(classifier, "input_shape", None)
-    if isinstance(shape, list | dict):
-        shapes = list(shape.values()) if isinstance(shape, dict) else shape
-        if len(shapes) > 1:
-            raise InputError(f"The classifier must take one input, the images; it takes {shape}.")
-        shape = shapes[0]
-    return None if shape is None else tuple(shape[1:])
-
-
 def as_array(values: Any, name: str) -> np.ndarray:
     try:
         is_tensor = keras.ops.is_tensor(values)

@@ -41,8 +41,8 @@ def classifier_for(gradient):
     else:
         model = behind(layers.Lambda(lambda x: ops.relu(x + 1) - 1))
     classifier = classifier_of(gbn.wrap(model, returns="logits"), IMAGES)
-    lender = classifier_of(LINEAR, IMAGES) if gradient == "surrogate" else None
-    return classifier.replace(surrogate=lender)
+    surrogate = classifier_of(LINEAR, IMAGES) if gradient == "surrogate" else None
+    return classifier.replace(surrogate=surrogate)
 
 
 def broken(attack, classifier):
@@ -102,7 +102,7 @@ def test_all_rules_losses_and_norms_share_one_trace_of_the_gradient():
     assert len(classifier.traces) == before + 1
 
 
-def test_a_long_run_in_compiled_stretches_takes_the_same_steps():
+def test_a_long_run_in_compiled_chunks_takes_the_same_steps():
     class Stepwise(attacks.APGD):
         is_stepwise = True
 

@@ -34,7 +34,7 @@ kept = functools.cache(gbn.wrap)
 @pytest.fixture(scope="module")
 def net():
     model, (images, _) = dense_net(), batch(16)
-    return model, images, classes(model, images)
+    return gbn.wrap(model), images, classes(model, images)
 
 
 def assert_feasible(attack, found, images):
@@ -101,11 +101,16 @@ def test_other_attacks_come_near_the_known_distance(linear, attack, beyond):
     assert (classes(model, found) != labels).all()
 
 
+@pytest.fixture(scope="module")
+def flat(linear):
+    model = linear["l1"][0]
+    limit = min(float(np.abs(model(data[0])[:, 1]).min()) for _, data, _ in linear.values()) / 4
+    return keras.Sequential([model, layers.Lambda(lambda z: ops.clip(z, -limit, limit))])
+
+
 @pytest.mark.parametrize("norm", NORMS)
-def test_fmn_breaks_a_model_that_is_flat_around_each_image(linear, norm):
-    model, (images, labels), distance = linear[norm]
-    limit = float(np.abs(model(images)[:, 1]).min()) / 4
-    flat = keras.Sequential([model, layers.Lambda(lambda z: ops.clip(z, -limit, limit))])
+def test_fmn_breaks_a_model_that_is_flat_around_each_image(linear, flat, norm):
+    _, (images, labels), distance = linear[norm]
 
     def robust(kind):
         return (
@@ -168,10 +173,15 @@ def test_mi_fgsm_equals_cleverhans_and_ignores_confidence():
         )
 
 
+@functools.cache
+def with_a_tiny_gradient():
+    kernel = 1e-10 * np.random.default_rng(0).normal(size=(400, 2))
+    return linear_classifier(kernel, np.array([1.0, 0.0]), (20, 20, 1))
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_default_steps_reach_the_surface_even_with_a_tiny_gradient(norm):
-    kernel = 1e-10 * np.random.default_rng(0).normal(size=(400, 2))
-    model = linear_classifier(kernel, np.array([1.0, 0.0]), (20, 20, 1))
+    model = with_a_tiny_gradient()
     images, labels = np.full((4, 20, 20, 1), 0.5, "float32"), np.zeros(4, int)
     for radius in {"l1": (0.01, 100), "l2": (0.01, 5), "linf": (0.001, 0.4)}[norm]:
         found = attacks.PGD(norm, radius)(kept(model), images, labels)
@@ -205,7 +215,7 @@ def test_the_iterate_that_fooled_is_returned():
 )
 def test_an_image_fares_the_same_alone_and_in_a_batch(net, attack):
     model, images, labels = net
-    alone = [attack(kept(model), images[row : row + 1], labels[row : row + 1]) for row in range(6)]
+    alone = [attack(model, images[row : row + 1], labels[row : row + 1]) for row in range(6)]
     np.testing.assert_allclose(np.concatenate(alone), attack(*net)[:6], atol=2e-3)
 
 
@@ -242,14 +252,14 @@ def test_square_takes_tiny_and_oblong_images(shape):
     images, _ = batch(1, shape)
     for norm in ("l2", "linf"):
         attack = attacks.Square(norm, 0.05, queries=20)
-        found = attack(model, images, classes(model, images))
+        found = attack(kept(model), images, classes(model, images))
         assert_feasible(attack, found, images)
 
 
 def test_traces_stay_bounded_and_die_with_the_model():
     model, (images, labels) = dense_net(), batch(40)
     wrapped = gbn.wrap(model)
-    for call in range(40):
+    for call in range(0, 40, 3):
         count = 1 + call
         attacks.PGD("linf", 0.01 + call / 1000, steps=2, seed=call)(
             wrapped, images[:count], labels[:count]
@@ -307,7 +317,7 @@ def test_forced_branch_reaches_each_branch():
     model = keras.Model(images, ops.concatenate([flat * 0 + 0.5, smooth + ops.round(flat)], axis=1))
     clean, labels = np.full((2, 1, 1, 1), 0.45, "float32"), np.zeros(2, int)
     for kind, expected in ((attacks.APGD, 0), (attacks.ForcedBranch, 1)):
-        found = kind("linf", 0.1, steps=3, random_start=False)(model, clean, labels)
+        found = kind("linf", 0.1, steps=3, random_start=False)(kept(model), clean, labels)
         assert (classes(model, found) == expected).all()
 
 

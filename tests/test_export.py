@@ -23,8 +23,8 @@ from gbn_core.destination import staged
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
 from gbn_keras import models
+from gbn_keras.calling.keras_file import save_keras
 from gbn_keras.export import onnx_writer, parity
-from gbn_keras.export.keras_file import save_keras
 from gbn_keras.layers.inspection import gated_layers
 
 SHAPE = (16, 18, 3)

@@ -17,7 +17,8 @@ from gbn_core.pixels import STORED_RESIZE_RULES
 from gbn_core.source import Shape
 from training.data import Data, load_data
 from training.data.classes import placeholder_names
-from training.data.split import ImageShape, Split
+from training.data.first_release.unseen import without_training_files
+from training.data.split import ImageShape
 
 
 def image_shape_for(model: LoadedModel) -> Shape:
@@ -94,24 +95,8 @@ def data_for(
     if rules == DataRules.FIRST_SPLIT and data.test.names is not None:
         with contextlib.suppress(InputError):  # Then that release cannot have trained on it.
             first = load(data.image_shape[:2], rules=DataRules.FIRST_RELEASE)
-            data = _without_training_files(data, first.test)
+            data = without_training_files(data, first.test)
     return _following(data, tuple(known)) if own_classes and known else data
-
-
-def _without_training_files(data: Data, first_test: Split) -> Data:
-    """The first release saw no split in some layouts, and trained on most of their test files."""
-    assert first_test.names is not None
-    trained = set(first_test.names.tolist()) - set(first_test.file_names())
-    is_unseen = np.array([name not in trained for name in data.test.file_names()], bool)
-    reason = "a training image as the model's release split this data"
-    left_out = dict.fromkeys(data.test.take(np.flatnonzero(~is_unseen)).file_names(), reason)
-    fault = None if is_unseen.any() else f"Every test image is {reason}. Give other images."
-    return replace(
-        data,
-        test=data.test.take(np.flatnonzero(is_unseen)),
-        left_out=data.left_out | left_out,
-        test_fault=data.test_fault or fault,
-    )
 
 
 def _following(data: Data, known: tuple[str, ...]) -> Data:

@@ -10,7 +10,8 @@ from gbn_core.errors import InputError
 from gbn_keras.analysis.guard import guarded
 from gbn_keras.analysis.probe import Probe, require_gates
 from gbn_keras.attacks import PGD, GateFooling
-from gbn_keras.inputs import expected_shape, float_images
+from gbn_keras.calling.wrapped import images_for
+from gbn_keras.inputs import as_floats
 from gbn_keras.threat import ThreatModel
 
 
@@ -62,7 +63,7 @@ def gate_fooling_examples(
 
 def paired(classifier: keras.Model, examples: Mapping[str, Any]) -> np.ndarray:
     """The examples as one array of `(domains, images, ...)`."""
-    arrays = [float_images(each, expected_shape(classifier)) for each in examples.values()]
+    arrays = [as_floats(images_for(classifier, each)) for each in examples.values()]
     if len({each.shape for each in arrays}) != 1 or min(len(arrays), len(arrays[0])) < 2:
         raise InputError(
             "`examples` must hold the same two or more images in two or more domains, as "

@@ -57,5 +57,5 @@ def fourier_sensitivity(
 
 def _frequencies(size: int) -> np.ndarray:
     stride = max(-(-(size // 2) // (MOST_FREQUENCIES // 2)), 1)
-    reach = size // 2 // stride
-    return stride * np.arange(-reach, reach + 1)
+    highest = size // 2 // stride
+    return stride * np.arange(-highest, highest + 1)

@@ -14,13 +14,12 @@ from gbn_keras.attacks import APGD, Attack, SoftGates
 from gbn_keras.attacks.ascent import AscentAttack, ascend
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.check import is_adversarial, pulled_inside
-from gbn_keras.attacks.gradient import Slope
 from gbn_keras.attacks.losses import UNTARGETED
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.wrapped import classifier_of, images_for
-from gbn_keras.gradients import Gradient
+from gbn_keras.gradients import Gradient, GradientResult
 from gbn_keras.inputs import as_floats, checked_labels
 from gbn_keras.threat import ThreatModel
 
@@ -74,16 +73,17 @@ class Probe:
         """Where a whole run ends, as in training, whether or not the model is wrong there."""
         traced, classifier = dataclasses.replace(attack, radius=0.0, seed=0), self.classifier
 
-        def climb(gradient: Gradient, objective: Objective, points: Tensor) -> Slope:
-            found = gradient.in_graph(classifier, objective.loss, points, objective.data)
-            return Slope(found.logits, found.gradient, found.loss[:, None])
+        def value_and_grad(
+            gradient: Gradient, objective: Objective, points: Tensor
+        ) -> GradientResult:
+            return gradient.in_graph(classifier, objective.loss, points, objective.data)
 
         def run(
             images: Tensor, labels: Tensor, radius: Tensor, variant: Tensor, seeds: Tensor
         ) -> Tensor:
             zeros, ones = 0 * labels, ops.ones_like(radius)
             problem = Problem(images, labels, radius, zeros + UNTARGETED, variant, zeros, ones)
-            return ascend(traced, climb, problem, backend.fold_seed(seeds[0], 0))
+            return ascend(traced, value_and_grad, problem, backend.fold_seed(seeds[0], 0))
 
         count = len(self.labels)
         found = classifier.in_batches(

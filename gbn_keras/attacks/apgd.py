@@ -11,9 +11,10 @@ from gbn_keras import backend
 from gbn_keras.attacks import objectives
 from gbn_keras.attacks.ascent import AscentAttack
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import LAST_LOOK, Move, Slope
-from gbn_keras.attacks.objectives import Aim, Objective
+from gbn_keras.attacks.gradient import FINAL_CHECK, Update
+from gbn_keras.attacks.objectives import Objective, Targets
 from gbn_keras.backend import Tensor
+from gbn_keras.gradients import GradientResult
 from gbn_keras.threat import L1, Norm
 from gbn_keras.threat.solvers import row_sum
 
@@ -69,23 +70,23 @@ class APGD(AscentAttack):
     random_start: bool | float = True
     shrink: bool = True
 
-    def schedule(self) -> list[Move]:
+    def schedule(self) -> list[Update]:
         phases = [(1, self.steps)]
         if self.norm == "l1" and self.shrink and self.steps >= 5:
             wide = math.ceil(0.3 * self.steps)
             phases = [(3, wide), (2, wide), (1, self.steps - 2 * wide)]
-        rule, moves = _sparse_update if self.norm == "l1" else _momentum_update, []
+        rule, updates = _sparse_update if self.norm == "l1" else _momentum_update, []
         for scale, steps in phases:
             reviews = self._reviews(steps)
             for step in range(steps + 1):
                 is_last = step == steps
                 following = max(scale - is_last, 1)
                 row = ScheduleRow(step == 0, is_last, reviews.get(step, 0), scale, following)
-                moves.append(Move(rule, row))
-        return moves
+                updates.append(Update(rule, row))
+        return updates
 
-    def moves(self) -> list[Move]:
-        return [*self.schedule()[:-1], LAST_LOOK]
+    def updates(self) -> list[Update]:
+        return [*self.schedule()[:-1], FINAL_CHECK]
 
     def _reviews(self, steps: int) -> dict[int, int]:
         """At which steps the step size is reviewed, and over how many steps."""
@@ -137,7 +138,7 @@ class TargetedAPGD(APGD):
         return range(self.targets)
 
     def objective(self, problem: Problem) -> Objective:
-        return Objective(objectives.targeted_dlr, Aim(problem.labels, problem.target))
+        return Objective(objectives.targeted_dlr, Targets(problem.labels, problem.target))
 
 
 def _higher(peak: Peak, point: Tensor, gradient: Tensor, loss: Tensor) -> Peak:
@@ -156,11 +157,11 @@ def _momentum_update(
     norm: type[Norm],
     problem: Problem,
     state: MomentumState,
-    slope: Slope,
+    result: GradientResult,
     now: ScheduleRow,
     seed: Tensor,
 ) -> MomentumState:
-    gradient, loss = slope.gradient, slope.loss
+    gradient, loss = result.gradient, result.loss[:, None]
     is_first, is_review = now.is_first > 0, now.review_after > 0
     peak = _higher(state.peak, state.point, gradient, loss)
     rises = ops.where(is_first, 0.0, state.rises + ops.cast(loss > state.previous_loss, "float32"))
@@ -193,11 +194,11 @@ def _sparse_update(
     norm: type[Norm],
     problem: Problem,
     state: SparseState,
-    slope: Slope,
+    result: GradientResult,
     now: ScheduleRow,
     seed: Tensor,
 ) -> SparseState:
-    gradient, loss = slope.gradient, slope.loss
+    gradient, loss = result.gradient, result.loss[:, None]
     is_first, is_review = now.is_first > 0, now.review_after > 0
     begins_phase = ops.logical_and(is_first, state.peak.loss > LOWEST)
     earlier = state.peak._replace(loss=ops.where(is_first, LOWEST, state.peak.loss))

@@ -1,4 +1,4 @@
-"""Attacks that climb a loss within the ball, and the driver that runs them inside a graph."""
+"""Attacks that raise a loss within the ball, and the driver that runs them inside a graph."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,17 +12,17 @@ from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.attacks import losses, objectives
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import LAST_LOOK, GradientAttack, Move, Slope, as_table, row_of
+from gbn_keras.attacks.gradient import FINAL_CHECK, GradientAttack, Update, as_table, row_of
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
-from gbn_keras.gradients import Gradient
+from gbn_keras.gradients import Gradient, GradientResult
 from gbn_keras.threat import Norm
 from gbn_keras.threat.solvers import without_nan
 
 finite = backend.fused(without_nan)
 
-# The model's slope at some points, in the caller's graph.
-Climb = Callable[[Gradient, Objective, Tensor], Slope]
+# The loss and its gradient at some points, in the caller's graph.
+ValueAndGrad = Callable[[Gradient, Objective, Tensor], GradientResult]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +45,11 @@ class AscentAttack(GradientAttack):
             raise InputError(f"{type(self).__name__} aims at target classes, and takes no `loss`.")
 
     @abstractmethod
-    def schedule(self) -> Sequence[Move]:
-        """One run in training. Its moves have one rule, and all take the gradient."""
+    def schedule(self) -> Sequence[Update]:
+        """One run in training. Its updates have one rule, and all take the gradient."""
 
-    def moves(self) -> Sequence[Move]:
-        return [*self.schedule(), LAST_LOOK]
+    def updates(self) -> Sequence[Update]:
+        return [*self.schedule(), FINAL_CHECK]
 
     def result(self, state: Any) -> Tensor:
         """The point to train on."""
@@ -91,28 +91,32 @@ def with_drawn_runs(
     )
 
 
-def ascend(attack: AscentAttack, climb: Climb, problem: Problem, seed: Tensor) -> Tensor:
+def ascend(
+    attack: AscentAttack, value_and_grad: ValueAndGrad, problem: Problem, seed: Tensor
+) -> Tensor:
     """The driver for training: one whole run in the caller's graph, to the point to train on."""
-    moves, objective = attack.schedule(), attack.objective(problem)
+    updates, objective = attack.schedule(), attack.objective(problem)
     stops = attack.stops_in_training and attack.early_stop
-    table = as_table(moves)
+    table = as_table(updates)
 
     def step(loop: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         index, state = loop
         settings, softening = row_of(table, index)
-        slope = climb(attack.gradient_for(problem, softening), objective, state.point)
-        slope = slope._replace(gradient=finite(slope.gradient))
+        result = value_and_grad(attack.gradient_for(problem, softening), objective, state.point)
+        result = result._replace(gradient=finite(result.gradient))
         own_seed = backend.fold_seed(seed, index)
-        moved = moves[0].rule(attack.geometry, problem, state, slope, settings, own_seed)
+        moved = updates[0].rule(attack.geometry, problem, state, result, settings, own_seed)
         if stops:
-            is_wrong = losses.margin(slope.logits, problem.labels)[:, None] > 0
+            is_wrong = losses.margin(result.logits, problem.labels)[:, None] > 0
             moved = moved._replace(point=ops.where(is_wrong, state.point, moved.point))
         return index + 1, moved
 
     start = (0, attack.init(problem, problem.images, seed))
-    return attack.result(backend.while_loop(lambda loop: loop[0] < len(moves), step, start)[1])
+    return attack.result(backend.while_loop(lambda loop: loop[0] < len(updates), step, start)[1])
 
 
-def to_linear_optimum(norm: type[Norm], problem: Problem, state: Any, slope: Slope, *_: Any) -> Any:
+def to_linear_optimum(
+    norm: type[Norm], problem: Problem, state: Any, result: GradientResult, *_: Any
+) -> Any:
     """The rule that goes to the point which would be best if the model were linear."""
-    return state._replace(point=norm.best_point(slope.gradient, problem.images, problem.radius))
+    return state._replace(point=norm.best_point(result.gradient, problem.images, problem.radius))

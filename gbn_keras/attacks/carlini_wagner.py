@@ -10,9 +10,10 @@ from keras import ops
 from gbn_keras.adam import Adam, adam_direction, fresh_adam
 from gbn_keras.attacks import losses, objectives
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import GradientAttack, Move, Slope
-from gbn_keras.attacks.objectives import Aim, Objective
+from gbn_keras.attacks.gradient import GradientAttack, Update
+from gbn_keras.attacks.objectives import Objective, Targets
 from gbn_keras.backend import Tensor
+from gbn_keras.gradients import GradientResult
 from gbn_keras.threat import L2, Norm
 from gbn_keras.threat.solvers import row_sum
 
@@ -63,7 +64,7 @@ class CarliniWagner(GradientAttack):
     norms = ("l2", "linf")
 
     def objective(self, problem: Problem) -> Objective:
-        return Objective(objectives.margin, Aim(problem.labels, problem.target))
+        return Objective(objectives.untargeted_lead, Targets(problem.labels, problem.target))
 
     def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Search:
         drawn = self.geometry.sample(problem.images, problem.radius / 2, seed)
@@ -73,10 +74,10 @@ class CarliniWagner(GradientAttack):
         descent = _descent_from(origin)
         return Search(_image(origin), descent, origin, zeros + 0.01, zeros, zeros + np.inf, zeros)
 
-    def moves(self) -> list[Move]:
-        step = [Move(_descend, Limits(self.step_size, self.steps))]
+    def updates(self) -> list[Update]:
+        step = [Update(_descend, Limits(self.step_size, self.steps))]
         if self.norm == "linf":
-            step.append(Move(_unproject, needs_gradient=False))
+            step.append(Update(_unproject, needs_gradient=False))
         return step * (self.steps * self.searches)
 
     def has_given_up(self, state: Search) -> Tensor:
@@ -91,7 +92,9 @@ def _unproject(norm: type[Norm], problem: Problem, state: Search, *_: Any) -> Se
     return state._replace(point=_image(state.descent.place))
 
 
-def _cost(norm: type[Norm], problem: Problem, state: Search, slope: Slope) -> tuple[Tensor, Tensor]:
+def _cost(
+    norm: type[Norm], problem: Problem, state: Search, result: GradientResult
+) -> tuple[Tensor, Tensor]:
     """`distance + weight * shortfall`, and its gradient in tanh space."""
     change = state.point - problem.images
     if norm is L2:
@@ -99,8 +102,8 @@ def _cost(norm: type[Norm], problem: Problem, state: Search, slope: Slope) -> tu
     else:
         excess = ops.relu(ops.abs(change) - problem.radius)
         pull = ops.sign(change) * ops.sign(excess)
-    shortfall = ops.relu(-losses.margin(slope.logits, problem.labels))[:, None]
-    gradient = pull - state.weight * ops.sign(shortfall) * slope.gradient
+    shortfall = ops.relu(-losses.margin(result.logits, problem.labels))[:, None]
+    gradient = pull - state.weight * ops.sign(shortfall) * result.gradient
     stretch = (1 - ops.square(ops.tanh(state.descent.place))) / 2
     return row_sum(excess) + state.weight * shortfall, gradient * stretch
 
@@ -111,10 +114,15 @@ def _descent_from(origin: Tensor) -> Descent:
 
 
 def _descend(
-    norm: type[Norm], problem: Problem, state: Search, slope: Slope, limits: Limits, seed: Tensor
+    norm: type[Norm],
+    problem: Problem,
+    state: Search,
+    result: GradientResult,
+    limits: Limits,
+    seed: Tensor,
 ) -> Search:
-    loss, gradient = _cost(norm, problem, state, slope)
-    is_wrong = losses.margin(slope.logits, problem.labels)[:, None] > 0
+    loss, gradient = _cost(norm, problem, state, result)
+    is_wrong = losses.margin(result.logits, problem.labels)[:, None] > 0
     before = state.descent
     direction, adam = adam_direction(before.adam, gradient)
     improves = loss < 0.9999 * before.lowest_loss

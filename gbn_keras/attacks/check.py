@@ -1,4 +1,4 @@
-"""The one judgement of what an attack returns. Nothing else decides a result."""
+"""The one verification of what an attack returns. Nothing else decides a result."""
 
 from typing import Any
 

@@ -37,9 +37,12 @@ def on_levels(norm: type[Norm], images: Tensor, points: Tensor, radius: Tensor) 
 
     Plain rounding would leave an l1 or l2 ball, or lose a change that is spread thinly.
     """
-    centre, change, reach = images * LEVELS, (points - images) * LEVELS, radius * LEVELS
+    centre, change, radius_in_levels = images * LEVELS, (points - images) * LEVELS, radius * LEVELS
     if norm.order == math.inf:
-        low, high = ops.ceil(centre - reach - 3e-5), ops.floor(centre + reach + 3e-5)
+        low, high = (
+            ops.ceil(centre - radius_in_levels - 3e-5),
+            ops.floor(centre + radius_in_levels + 3e-5),
+        )
         return (
             ops.clip(ops.minimum(ops.maximum(ops.round(centre + change), low), high), 0, LEVELS)
             / LEVELS
@@ -52,6 +55,9 @@ def on_levels(norm: type[Norm], images: Tensor, points: Tensor, radius: Tensor) 
 
     longest = 1.5 + 1 / ops.maximum(row_max(ops.abs(change)), 1e-3)
     factor, _ = bracket(
-        lambda at: -norm.measure(stretched(at) - centre), -reach * (1 - 2e-6), longest, halvings=16
+        lambda at: -norm.measure(stretched(at) - centre),
+        -radius_in_levels * (1 - 2e-6),
+        longest,
+        halvings=16,
     )
     return stretched(factor) / LEVELS

@@ -8,8 +8,9 @@ from keras import ops
 
 from gbn_keras.attacks import losses
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import GradientAttack, Move, Slope
+from gbn_keras.attacks.gradient import GradientAttack, Update
 from gbn_keras.backend import Tensor
+from gbn_keras.gradients import GradientResult
 from gbn_keras.threat import Norm
 from gbn_keras.threat.solvers import TINY, row_max, row_sum
 
@@ -51,32 +52,37 @@ class FAB(GradientAttack):
             point = ops.where(problem.restart[:, None] + int(self.random_start) > 0, drawn, point)
         return Linearised(point, 0 * ones, 0 * ones, ones)
 
-    def moves(self) -> list[Move]:
-        look = Move(_back_if_wrong, self.gradient.name != "exact", needs_gradient=False)
-        return [Move(_toward_boundary), look] * self.steps
+    def updates(self) -> list[Update]:
+        look = Update(_back_if_wrong, self.gradient.name != "exact", needs_gradient=False)
+        return [Update(_toward_boundary), look] * self.steps
 
 
-def _lead(problem: Problem, slope: Slope) -> Tensor:
+def _lead(problem: Problem, result: GradientResult) -> Tensor:
     """The boundary is the real model's, whichever gradient points the way."""
-    return losses.targeted_margin(slope.logits, problem.labels, problem.target)[:, None]
+    return losses.targeted_margin(result.logits, problem.labels, problem.target)[:, None]
 
 
 def _back_if_wrong(
-    norm: type[Norm], problem: Problem, state: Linearised, slope: Slope, fits: Tensor, seed: Tensor
+    norm: type[Norm],
+    problem: Problem,
+    state: Linearised,
+    result: GradientResult,
+    fits: Tensor,
+    seed: Tensor,
 ) -> Linearised:
-    is_wrong = losses.margin(slope.logits, problem.labels)[:, None] > 0
+    is_wrong = losses.margin(result.logits, problem.labels)[:, None] > 0
     closer = problem.images + STEP_BACK * (state.point - problem.images)
     # A step may be lost in rounding or noise, so the next is at most twice as long for it.
-    fitted = ops.maximum((_lead(problem, slope) - state.lead) / state.foreseen, state.scale / 2)
+    fitted = ops.maximum((_lead(problem, result) - state.lead) / state.foreseen, state.scale / 2)
     scale = ops.where(ops.logical_and(fits > 0, ops.isfinite(fitted)), fitted, state.scale)
     return state._replace(point=ops.where(is_wrong, closer, state.point), scale=scale)
 
 
 def _toward_boundary(
-    norm: type[Norm], problem: Problem, state: Linearised, slope: Slope, *_: Any
+    norm: type[Norm], problem: Problem, state: Linearised, result: GradientResult, *_: Any
 ) -> Linearised:
     images, point = problem.images, state.point
-    gradient, lead = state.scale * slope.gradient, _lead(problem, slope)
+    gradient, lead = state.scale * result.gradient, _lead(problem, result)
     peak = ops.maximum(row_max(ops.abs(gradient)), TINY)
     gradient, lead = gradient / peak, ops.clip(lead / peak, -1e15, 1e15)
 
@@ -89,5 +95,5 @@ def _toward_boundary(
     pull = ops.minimum(near / (near + far), MOST_PULL_TO_IMAGE)
     blend = (1 - pull) * (point + OVERSHOOT * from_point) + pull * (images + OVERSHOOT * from_image)
     moved = ops.clip(blend, 0.0, 1.0)
-    foreseen = row_sum(slope.gradient * (moved - point))
-    return Linearised(moved, _lead(problem, slope), foreseen, state.scale)
+    foreseen = row_sum(result.gradient * (moved - point))
+    return Linearised(moved, _lead(problem, result), foreseen, state.scale)

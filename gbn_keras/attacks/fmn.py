@@ -15,9 +15,10 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks import losses, objectives
 from gbn_keras.attacks.base import Hints, Problem
-from gbn_keras.attacks.gradient import GradientAttack, Move, Slope
-from gbn_keras.attacks.objectives import Aim, Objective
+from gbn_keras.attacks.gradient import GradientAttack, Update
+from gbn_keras.attacks.objectives import Objective, Targets
 from gbn_keras.backend import Tensor
+from gbn_keras.gradients import GradientResult
 from gbn_keras.threat import L2, Norm
 
 BISECTIONS = 8
@@ -25,7 +26,7 @@ FIRST_RATE, LAST_RATE = 0.05, 0.001  # by which the ball shrinks or grows in a s
 LAST_STEP = 0.01  # as a share of the first
 
 
-class Approach(NamedTuple):
+class FMNState(NamedTuple):
     point: Tensor
     ball: Tensor  # the radius of the ball that holds the point
     has_start: Tensor
@@ -62,7 +63,7 @@ class FMN(GradientAttack):
         return range(self.targets)
 
     def objective(self, problem: Problem) -> Objective:
-        return Objective(objectives.margin, Aim(problem.labels, problem.target))
+        return Objective(objectives.untargeted_lead, Targets(problem.labels, problem.target))
 
     def origins(self, problem: Problem, hints: Hints, random: np.random.Generator) -> np.ndarray:
         """Of the target class if there is one, or else of any other."""
@@ -77,54 +78,64 @@ class FMN(GradientAttack):
         of_any = pool.drawn(images, labels, np.full_like(labels, losses.UNTARGETED), random)
         return np.where((of_target != images).any(1, keepdims=True), of_target, of_any)
 
-    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Approach:
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> FMNState:
         noise = backend.uniform(ops.shape(origins), seed)
-        return Approach(origins, problem.radius, problem.labels < 0, problem.images, noise)
+        return FMNState(origins, problem.radius, problem.labels < 0, problem.images, noise)
 
-    def moves(self) -> list[Move]:
-        moves = [Move(_begin_bisection, needs_gradient=False)]
+    def updates(self) -> list[Update]:
+        updates = [Update(_begin_bisection, needs_gradient=False)]
         for count in range(1, BISECTIONS + 1):
-            moves.append(Move(_bisect, count == BISECTIONS, needs_gradient=False))
+            updates.append(Update(_bisect, count == BISECTIONS, needs_gradient=False))
         first = self.step_size or (0.3 if self.norm == "l2" else 1.0)
         for index in range(self.steps):
             decay = (1 + math.cos(math.pi * index / self.steps)) / 2
             now = Decay(first * (LAST_STEP + decay), LAST_RATE + FIRST_RATE * decay)
-            moves.append(Move(_closer, now))
-        return moves
+            updates.append(Update(_closer, now))
+        return updates
 
-    def lacks_start(self, state: Approach) -> Tensor:
+    def lacks_start(self, state: FMNState) -> Tensor:
         return ops.logical_not(state.has_start)
 
 
-def _is_wrong(problem: Problem, slope: Slope) -> Tensor:
-    return losses.margin(slope.logits, problem.labels)[:, None] > 0
+def _is_wrong(problem: Problem, result: GradientResult) -> Tensor:
+    return losses.margin(result.logits, problem.labels)[:, None] > 0
 
 
 def _begin_bisection(
-    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, *_: Any
-) -> Approach:
+    norm: type[Norm], problem: Problem, state: FMNState, result: GradientResult, *_: Any
+) -> FMNState:
     # Noise is a poor start, so the report must count it as none.
-    has_start = _is_wrong(problem, slope)
+    has_start = _is_wrong(problem, result)
     far = ops.where(has_start, state.point, state.far)
     return state._replace(point=(state.near + far) / 2, has_start=has_start[:, 0], far=far)
 
 
 def _bisect(
-    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, is_last: Tensor, seed: Tensor
-) -> Approach:
-    is_wrong = _is_wrong(problem, slope)
+    norm: type[Norm],
+    problem: Problem,
+    state: FMNState,
+    result: GradientResult,
+    is_last: Tensor,
+    seed: Tensor,
+) -> FMNState:
+    is_wrong = _is_wrong(problem, result)
     near = ops.where(is_wrong, state.near, state.point)
     far = ops.where(is_wrong, state.point, state.far)
     point = ops.where(is_last > 0, far, (near + far) / 2)
-    return Approach(point, norm.measure(far - problem.images), state.has_start, near, far)
+    return FMNState(point, norm.measure(far - problem.images), state.has_start, near, far)
 
 
 def _closer(
-    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, now: Decay, seed: Tensor
-) -> Approach:
-    factor = ops.where(_is_wrong(problem, slope), 1 - now.rate, 1 + now.rate)
+    norm: type[Norm],
+    problem: Problem,
+    state: FMNState,
+    result: GradientResult,
+    now: Decay,
+    seed: Tensor,
+) -> FMNState:
+    factor = ops.where(_is_wrong(problem, result), 1 - now.rate, 1 + now.rate)
     # Any mistake within the radius will do, so a smaller ball would only make the task harder.
     ball = ops.maximum(state.ball * factor, problem.radius)
     length = now.size * L2.measure(state.point - problem.images)
-    moved = state.point + length * L2.direction(slope.gradient, state.point, ball)
+    moved = state.point + length * L2.direction(result.gradient, state.point, ball)
     return state._replace(point=norm.project(moved, problem.images, ball), ball=ball)

@@ -19,7 +19,7 @@ from gbn_keras.attacks.apgd import APGD, TargetedAPGD
 from gbn_keras.attacks.base import NO_HINTS, Hints, OnProgress, Outcome, Problem, unobserved
 from gbn_keras.attacks.fmn import FMN
 from gbn_keras.attacks.gradient import GradientAttack, averaged_like, single
-from gbn_keras.attacks.objectives import Aim, Objective
+from gbn_keras.attacks.objectives import Objective, Targets
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.gradients import Exact, Gradient, SoftenedGates, ThroughBranch
@@ -28,20 +28,20 @@ from gbn_keras.layers.routing import routing
 USUAL_LOGIT_SCALE = 4.0
 
 
-class Pull(NamedTuple):
+class GateTargets(NamedTuple):
     """The data of a loss on the gates."""
 
-    aim: Aim
+    targets: Targets
     branch: Tensor
     gate_weight: Tensor
     # Of the logits. Otherwise a model could drown the gates' term by scaling them up.
     factor: Tensor
 
 
-def _pull(problem: Problem, gate_weight: float) -> Pull:
+def _gate_targets(problem: Problem, gate_weight: float) -> GateTargets:
     weights = 0 * problem.radius[:, 0] + gate_weight
-    aim = Aim(problem.labels, problem.target)
-    return Pull(aim, problem.variant, weights, USUAL_LOGIT_SCALE / problem.logit_scale)
+    targets = Targets(problem.labels, problem.target)
+    return GateTargets(targets, problem.variant, weights, USUAL_LOGIT_SCALE / problem.logit_scale)
 
 
 def _agreement(logits: Tensor, gates: list[Tensor], branch: Tensor) -> Tensor:
@@ -51,18 +51,18 @@ def _agreement(logits: Tensor, gates: list[Tensor], branch: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Steered:
-    loss: Callable[[Tensor, list[Tensor], Aim], Tensor]
+    loss: Callable[[Tensor, list[Tensor], Targets], Tensor]
 
-    def __call__(self, logits: Tensor, gates: list[Tensor], pull: Pull) -> Tensor:
-        own = self.loss(logits * pull.factor, gates, pull.aim)
-        return own + pull.gate_weight * _agreement(logits, gates, pull.branch)
+    def __call__(self, logits: Tensor, gates: list[Tensor], wanted: GateTargets) -> Tensor:
+        own = self.loss(logits * wanted.factor, gates, wanted.targets)
+        return own + wanted.gate_weight * _agreement(logits, gates, wanted.branch)
 
 
-def _evasion(logits: Tensor, gates: list[Tensor], pull: Pull) -> Tensor:
-    lead = losses.targeted_margin(logits * pull.factor, *pull.aim)
+def _evasion(logits: Tensor, gates: list[Tensor], wanted: GateTargets) -> Tensor:
+    lead = losses.targeted_margin(logits * wanted.factor, *wanted.targets)
     # The log of one minus the branch's probability.
-    escapes = [-ops.softplus(-losses.log_odds(gate, pull.branch)) for gate in _choosing(gates)]
-    return lead + pull.gate_weight * sum(escapes) / len(escapes)
+    escapes = [-ops.softplus(-losses.log_odds(gate, wanted.branch)) for gate in _choosing(gates)]
+    return lead + wanted.gate_weight * sum(escapes) / len(escapes)
 
 
 def _choosing(gates: list[Tensor]) -> list[Tensor]:
@@ -138,7 +138,7 @@ class Steering(_ForEachBranch):
 
     def objective(self, problem: Problem) -> Objective:
         own = super().objective(problem).loss
-        return Objective(_Steered(own), _pull(problem, self.gate_weight))
+        return Objective(_Steered(own), _gate_targets(problem, self.gate_weight))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +161,7 @@ class GateEvasion(_GateAware, TargetedAPGD):
         return (self.branch or 0,)
 
     def objective(self, problem: Problem) -> Objective:
-        return Objective(_evasion, _pull(problem, self.gate_weight))
+        return Objective(_evasion, _gate_targets(problem, self.gate_weight))
 
     def run(
         self,
@@ -229,7 +229,7 @@ class TargetedSoftGates(_GateAware, TargetedAPGD):
         return SoftenedGates(self.temperature)
 
     def objective(self, problem: Problem) -> Objective:
-        return Objective(objectives.target_lead, Aim(problem.labels, problem.target))
+        return Objective(objectives.target_lead, Targets(problem.labels, problem.target))
 
 
 @dataclass(frozen=True, kw_only=True)

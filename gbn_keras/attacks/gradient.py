@@ -24,12 +24,12 @@ from gbn_keras.attacks import losses, objectives
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.best import Best, Trial, better
 from gbn_keras.attacks.eight_bit import rounded
-from gbn_keras.attacks.objectives import Aim, Objective
+from gbn_keras.attacks.objectives import Objective, Targets
 from gbn_keras.attacks.padding import as_numpy, filled, kernel_size
-from gbn_keras.attacks.search import Batch, SearchAttack, Stretch, in_stretches
+from gbn_keras.attacks.search import Batch, Chunk, SearchAttack, in_chunks
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.gradients import Averaged, Exact, Gradient
+from gbn_keras.gradients import Averaged, Exact, Gradient, GradientResult
 from gbn_keras.threat import Norm
 from gbn_keras.threat.solvers import without_nan
 
@@ -49,20 +49,12 @@ _BY_NAME: dict[str, Gradient] = {
 } | {"averaged": Averaged()}
 
 
-class Slope(NamedTuple):
-    """What the model says of a point. After a forward pass alone, it has only the logits."""
-
-    logits: Tensor  # the real model's
-    gradient: Tensor = ()
-    loss: Tensor = ()  # (batch, 1)
+# A pure `rule(norm, problem, state, result, settings, seed)` that returns the next state.
+Rule = Callable[[type[Norm], Problem, Any, GradientResult, Any, Tensor], Any]
 
 
-# A pure `rule(norm, problem, state, slope, settings, seed)` that returns the next state.
-Rule = Callable[[type[Norm], Problem, Any, Slope, Any, Tensor], Any]
-
-
-class Move(NamedTuple):
-    """One step: the model is asked about `state.point`, which is judged, and a rule moves on."""
+class Update(NamedTuple):
+    """One step: the model is asked about `state.point`, which is checked, and a rule moves on."""
 
     rule: Rule
     settings: Any = ()  # numbers, which are data of the compiled rule
@@ -74,7 +66,7 @@ def _stay(norm: type[Norm], problem: Problem, state: Any, *_: Any) -> Any:
     return state
 
 
-LAST_LOOK = Move(_stay, needs_gradient=False)
+FINAL_CHECK = Update(_stay, needs_gradient=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,12 +94,12 @@ class GradientAttack(SearchAttack):
         """The first state: a named tuple whose `point` the model is asked about next."""
 
     @abstractmethod
-    def moves(self) -> Sequence[Move]:
+    def updates(self) -> Sequence[Update]:
         """One run of an evaluation."""
 
     def objective(self, problem: Problem) -> Objective:
         """The loss to raise."""
-        return Objective(objectives.target_lead, Aim(problem.labels, problem.target))
+        return Objective(objectives.target_lead, Targets(problem.labels, problem.target))
 
     def gradient_for(self, problem: Problem, softening: float | Tensor) -> Gradient:
         """The gradient of one step. It may differ from row to row."""
@@ -124,59 +116,59 @@ class GradientAttack(SearchAttack):
     def averaged(self, samples: int) -> Self:
         return dataclasses.replace(self, gradient=Averaged(single(self.gradient), samples))
 
-    def _passes(self, move: Move) -> float:
-        return self.gradient.passes if move.needs_gradient else self.samples_per_point
+    def _passes(self, update: Update) -> float:
+        return self.gradient.passes if update.needs_gradient else self.samples_per_point
 
     @property
     def passes_per_run(self) -> float:
-        return sum(map(self._passes, self.moves()))
+        return sum(map(self._passes, self.updates()))
 
     def state_size(self, count: int, pixels: int) -> int:
         return kernel_size(count, pixels)
 
     def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
-        return self.gradient.sampled_logits(classifier, points).swapaxes(0, 1)
+        return self.gradient.sampled_logits(classifier, points)
 
     def first_state(
         self, classifier: Classifier, problem: Problem, origins: np.ndarray, seed: np.int32
     ) -> Any:
         return self.init(problem, ops.convert_to_tensor(origins), backend.fold_seed(seed, -1))
 
-    def stretches(self, classifier: Classifier) -> Iterator[Stretch]:
+    def chunks(self, classifier: Classifier) -> Iterator[Chunk]:
         first = 0
-        for _, group in itertools.groupby(self.moves(), lambda move: move.rule):
-            moves = list(group)
-            passes = self._passes(moves[0])
-            if self._pays_to_compile(classifier, moves):
-                for begin, end in in_stretches(len(moves)):
+        for _, group in itertools.groupby(self.updates(), lambda update: update.rule):
+            updates = list(group)
+            passes = self._passes(updates[0])
+            if self._pays_to_compile(classifier, updates):
+                for begin, end in in_chunks(len(updates)):
                     steps = functools.partial(
-                        self._steps, classifier, moves[begin:end], first + begin
+                        self._steps, classifier, updates[begin:end], first + begin
                     )
-                    yield Stretch(steps, (end - begin) * passes)
+                    yield Chunk(steps, (end - begin) * passes)
             else:
-                for index, move in enumerate(moves, first):
-                    yield Stretch(functools.partial(self._step, classifier, move, index), passes)
-            first += len(moves)
+                for index, update in enumerate(updates, first):
+                    yield Chunk(functools.partial(self._step, classifier, update, index), passes)
+            first += len(updates)
 
-    def _pays_to_compile(self, classifier: Classifier, moves: list[Move]) -> bool:
-        is_plain = self.gradient == Exact() and moves[0].needs_gradient
+    def _pays_to_compile(self, classifier: Classifier, updates: list[Update]) -> bool:
+        is_plain = self.gradient == Exact() and updates[0].needs_gradient
         is_plain &= not (classifier.is_eight_bit or self.is_stepwise)
         return (
-            is_plain and len(moves) >= LONG_RUN and 0 < len(classifier.variables) <= FEW_VARIABLES
+            is_plain and len(updates) >= LONG_RUN and 0 < len(classifier.variables) <= FEW_VARIABLES
         )
 
     def _steps(
         self,
         classifier: Classifier,
-        moves: list[Move],
+        updates: list[Update],
         first: int,
         batch: Batch,
         seen: Problem,
         seed: np.int32,
     ) -> Batch:
-        """`_step` for each of the moves, in one call."""
+        """`_step` for each of the updates, in one call."""
         loss, data = self.objective(seen)
-        update = _update(moves[0].rule, self.geometry, self.early_stop)
+        apply = _applying(updates[0].rule, self.geometry, self.early_stop)
 
         def steps(batch: Batch, data: Any, table: Any, seed: Tensor, first: Tensor) -> Any:
             shown = ops.shape(keras.tree.flatten(data)[0])[0]
@@ -185,46 +177,49 @@ class GradientAttack(SearchAttack):
             def step(loop: tuple[Tensor, Any, Best]) -> tuple[Tensor, Any, Best]:
                 index, state, best = loop
                 found = Exact().in_graph(classifier, loss, state.point[:shown], data)
-                parts = found.logits[:, None], found.gradient, found.loss[:, None]
-                slope = Slope(*(ops.take(each, rows, axis=0) for each in parts))
+                result = keras.tree.map_structure(
+                    lambda each: ops.take(each, rows, axis=0), found._replace(logits=())
+                )
                 now, settings = Batch(batch.problem, state, best), row_of(table, index)[0]
-                return index + 1, *update(now, slope, (), settings, seed, first + index)
+                return index + 1, *apply(now, result, (), settings, seed, first + index)
 
             count, start = ops.shape(table[1])[0], (0, batch.state, batch.best)
             return backend.while_loop(lambda loop: loop[0] < count, step, start)[1:]
 
-        compiled = classifier.compiled((update, loss), steps)
-        return Batch(batch.problem, *compiled(batch, data, as_table(moves), seed, np.int32(first)))
+        compiled = classifier.compiled((apply, loss), steps)
+        return Batch(
+            batch.problem, *compiled(batch, data, as_table(updates), seed, np.int32(first))
+        )
 
     def _step(
         self,
         classifier: Classifier,
-        move: Move,
+        update: Update,
         index: int,
         batch: Batch,
         seen: Problem,
         seed: np.int32,
     ) -> Batch:
         points = as_numpy(batch.state.point)[: len(seen.labels)]
-        if move.needs_gradient:
+        if update.needs_gradient:
             loss, data = objectives.shared(self.objective(seen))
-            found = self.gradient_for(seen, move.softening)(classifier, loss, points, data)
-            slope = Slope(found.sampled_logits.swapaxes(0, 1), found.gradient, found.loss[:, None])
+            found = self.gradient_for(seen, update.softening)(classifier, loss, points, data)
+            result = found._replace(logits=())
         else:
-            slope = Slope(self.sampled_logits(classifier, points))
+            result = GradientResult(sampled_logits=self.sampled_logits(classifier, points))
         instead: Trial | tuple[()] = ()
         if classifier.is_eight_bit:
             points = rounded(self.norm, seen.images, points, seen.radius)
             instead = Trial(points, self.sampled_logits(classifier, points))
-        answers = filled((slope, instead), batch.problem.labels.shape[0])
-        settings = keras.tree.map_structure(np.float32, move.settings)
-        update = _compiled(_update(move.rule, self.geometry, self.early_stop))
-        return Batch(batch.problem, *update(batch, *answers, settings, seed, np.int32(index)))
+        answers = filled((result, instead), batch.problem.labels.shape[0])
+        settings = keras.tree.map_structure(np.float32, update.settings)
+        apply = _compiled(_applying(update.rule, self.geometry, self.early_stop))
+        return Batch(batch.problem, *apply(batch, *answers, settings, seed, np.int32(index)))
 
 
-def as_table(moves: Sequence[Move]) -> tuple[Any, np.ndarray]:
-    """The moves' settings and softening, as columns that a loop in a graph can read."""
-    rows = [(move.settings, move.softening) for move in moves]
+def as_table(updates: Sequence[Update]) -> tuple[Any, np.ndarray]:
+    """The updates' settings and softening, as columns that a loop in a graph can read."""
+    rows = [(update.settings, update.softening) for update in updates]
     return keras.tree.map_structure(lambda *column: np.array(column, "float32"), *rows)
 
 
@@ -258,23 +253,28 @@ def _least_fooled(sampled: Tensor, labels: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=128)
-def _update(rule: Rule, norm: type[Norm], early_stop: bool) -> Callable[..., tuple[Any, Best]]:
-    """Judges the state's point, or a trial instead of it, and applies the rule."""
+def _applying(rule: Rule, norm: type[Norm], early_stop: bool) -> Callable[..., tuple[Any, Best]]:
+    """Checks the state's point, or a trial instead of it, and applies the rule."""
 
     @backend.fused
-    def update(
-        batch: Batch, sampled: Slope, instead: Any, settings: Any, seed: Tensor, index: Tensor
+    def apply(
+        batch: Batch,
+        sampled: GradientResult,
+        instead: Any,
+        settings: Any,
+        seed: Tensor,
+        index: Tensor,
     ) -> tuple[Any, Best]:
         problem, state, best = batch
-        slope = sampled._replace(logits=_least_fooled(sampled.logits, problem.labels))
-        if ops.is_tensor(slope.gradient):
-            slope = slope._replace(gradient=without_nan(slope.gradient))
+        result = sampled._replace(logits=_least_fooled(sampled.sampled_logits, problem.labels))
+        if ops.is_tensor(result.gradient):
+            result = result._replace(gradient=without_nan(result.gradient))
         best = better(
-            norm, early_stop, problem, best, instead or Trial(state.point, sampled.logits)
+            norm, early_stop, problem, best, instead or Trial(state.point, sampled.sampled_logits)
         )
-        return rule(norm, problem, state, slope, settings, backend.fold_seed(seed, index)), best
+        return rule(norm, problem, state, result, settings, backend.fold_seed(seed, index)), best
 
-    return update
+    return apply
 
 
 _compiled = functools.lru_cache(maxsize=128)(backend.compile_function)

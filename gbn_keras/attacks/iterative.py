@@ -1,4 +1,4 @@
-"""Attacks that query the model themselves, in compiled stretches of many cheap steps."""
+"""Attacks that query the model themselves, in compiled chunks of many cheap steps."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from gbn_keras import backend
 from gbn_keras.attacks.base import Problem
 from gbn_keras.attacks.best import Best, Trial, better
 from gbn_keras.attacks.eight_bit import on_levels
-from gbn_keras.attacks.search import Batch, SearchAttack, Stretch, in_stretches
+from gbn_keras.attacks.search import Batch, Chunk, SearchAttack, in_chunks
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 
@@ -65,7 +65,7 @@ class IterativeAttack(SearchAttack):
 
         return classifier.compiled((traced, "start"), start)(problem, seed)
 
-    def stretches(self, classifier: Classifier) -> Iterator[Stretch]:
+    def chunks(self, classifier: Classifier) -> Iterator[Chunk]:
         traced = self.as_traced()
         steps = classifier.compiled(
             (traced, "steps", classifier.is_eight_bit), functools.partial(traced._steps, classifier)
@@ -74,8 +74,8 @@ class IterativeAttack(SearchAttack):
         def advance(begin: int, end: int, batch: Batch, seen: Problem, seed: np.int32) -> Batch:
             return Batch(batch.problem, *steps(batch, np.int32(begin), np.int32(end), seed))
 
-        for begin, end in in_stretches(self.iterations):
-            yield Stretch(
+        for begin, end in in_chunks(self.iterations):
+            yield Chunk(
                 functools.partial(advance, begin, end), (end - begin) * self.passes_per_step
             )
 

@@ -56,16 +56,6 @@ def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     return logit_of(logits, targets) - logit_of(logits, labels)
 
 
-def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """The difference of logits ratio. It needs four classes; with fewer it is the margin."""
-    lead = targeted_margin(logits, labels, targets)
-    if logits.shape[-1] < 4:
-        return lead
-    top = ops.top_k(logits, 4)[0]
-    spread = top[:, 0] - (top[:, 2] + top[:, 3]) / 2
-    return lead / ops.where(spread > 0, spread, 1.0)
-
-
 def divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
     """KL(softmax(logits) || softmax(other_logits))."""
     own, other = ops.log_softmax(logits), ops.log_softmax(other_logits)

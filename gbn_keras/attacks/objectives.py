@@ -18,24 +18,30 @@ class Objective(NamedTuple):
     data: Any  # arrays that lead with the batch
 
 
-class Aim(NamedTuple):
+class Targets(NamedTuple):
     labels: Tensor
-    targets: Tensor
+    classes: Tensor  # to reach, or `losses.UNTARGETED`
 
 
-def target_lead(logits: Tensor, gates: list[Tensor], aim: Aim) -> Tensor:
+def target_lead(logits: Tensor, gates: list[Tensor], targets: Targets) -> Tensor:
     """The target class's lead; without a target, the log odds of any mistake."""
-    is_untargeted = ops.equal(aim.targets, losses.UNTARGETED)
-    lead = losses.targeted_margin(logits, *aim)
-    return ops.where(is_untargeted, losses.log_odds(logits, aim.labels), lead)
+    is_untargeted = ops.equal(targets.classes, losses.UNTARGETED)
+    lead = losses.targeted_margin(logits, *targets)
+    return ops.where(is_untargeted, losses.log_odds(logits, targets.labels), lead)
 
 
-def margin(logits: Tensor, gates: list[Tensor], aim: Aim) -> Tensor:
-    return losses.margin(logits, aim.labels)
+def untargeted_lead(logits: Tensor, gates: list[Tensor], targets: Targets) -> Tensor:
+    return losses.margin(logits, targets.labels)
 
 
-def targeted_dlr(logits: Tensor, gates: list[Tensor], aim: Aim) -> Tensor:
-    return losses.targeted_dlr(logits, *aim)
+def targeted_dlr(logits: Tensor, gates: list[Tensor], targets: Targets) -> Tensor:
+    """The difference of logits ratio. It needs four classes; with fewer it is the margin."""
+    lead = losses.targeted_margin(logits, *targets)
+    if logits.shape[-1] < 4:
+        return lead
+    top = ops.top_k(logits, 4)[0]
+    spread = top[:, 0] - (top[:, 2] + top[:, 3]) / 2
+    return lead / ops.where(spread > 0, spread, 1.0)
 
 
 @dataclass(frozen=True)
@@ -44,11 +50,11 @@ class OfLabels:
 
     loss: Callable[[Tensor, Tensor], Tensor]
 
-    def __call__(self, logits: Tensor, gates: list[Tensor], aim: Aim) -> Tensor:
-        return self.loss(logits, aim.labels)
+    def __call__(self, logits: Tensor, gates: list[Tensor], targets: Targets) -> Tensor:
+        return self.loss(logits, targets.labels)
 
 
-_SHARED = (target_lead, margin, targeted_dlr)
+_SHARED = (target_lead, untargeted_lead, targeted_dlr)
 
 
 def shared(objective: Objective) -> Objective:
@@ -59,11 +65,11 @@ def shared(objective: Objective) -> Objective:
     return Objective(_chosen, (objective.data, choice))
 
 
-def _chosen(logits: Tensor, gates: list[Tensor], data: tuple[Aim, Tensor]) -> Tensor:
-    aim, choice = data
+def _chosen(logits: Tensor, gates: list[Tensor], data: tuple[Targets, Tensor]) -> Tensor:
+    targets, choice = data
     # An unchosen loss must not reach the gradient even as 0 times infinity.
     values = [
-        loss(ops.where(ops.equal(choice, number)[:, None], logits, 0.0), gates, aim)
+        loss(ops.where(ops.equal(choice, number)[:, None], logits, 0.0), gates, targets)
         for number, loss in enumerate(_SHARED)
     ]
     return losses.logit_of(ops.stack(values, axis=1), choice)

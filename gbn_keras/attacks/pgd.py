@@ -8,12 +8,13 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.attacks.ascent import AscentAttack, to_linear_optimum
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import LAST_LOOK, Move, Slope
+from gbn_keras.attacks.gradient import FINAL_CHECK, Update
 from gbn_keras.backend import Tensor
+from gbn_keras.gradients import GradientResult
 from gbn_keras.threat import L1, Norm
 
 
-class Position(NamedTuple):
+class PGDState(NamedTuple):
     point: Tensor
 
 
@@ -45,8 +46,8 @@ class PGD(AscentAttack):
 
     stops_in_training = True
 
-    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Position:
-        return Position(self.first_point(problem, backend.fold_seed(seed, -1)))
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> PGDState:
+        return PGDState(self.first_point(problem, backend.fold_seed(seed, -1)))
 
     def first_point(self, problem: Problem, seed: Tensor) -> Tensor:
         if not self.random_start:
@@ -60,13 +61,13 @@ class PGD(AscentAttack):
     def size(self) -> StepSize:
         return StepSize(self.step_size or 0.0, 0.0 if self.step_size else 2.5 / self.steps)
 
-    def schedule(self) -> list[Move]:
-        return [Move(projected_step, self.size)] * self.steps
+    def schedule(self) -> list[Update]:
+        return [Update(projected_step, self.size)] * self.steps
 
-    def moves(self) -> list[Move]:
+    def updates(self) -> list[Update]:
         if self.step_size is None:
-            return [*self.schedule(), Move(to_linear_optimum), LAST_LOOK]
-        return [*self.schedule(), LAST_LOOK]
+            return [*self.schedule(), Update(to_linear_optimum), FINAL_CHECK]
+        return [*self.schedule(), FINAL_CHECK]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,15 +89,20 @@ class LowNoisePGD(PGD):
 
 
 def projected_step(
-    norm: type[Norm], problem: Problem, state: Position, slope: Slope, size: StepSize, seed: Tensor
-) -> Position:
+    norm: type[Norm],
+    problem: Problem,
+    state: PGDState,
+    result: GradientResult,
+    size: StepSize,
+    seed: Tensor,
+) -> PGDState:
     in_radii = size.in_radii * problem.radius
     spread = ops.ones_like(problem.radius)
     if norm is L1:
         # A long default step needs more pixels, or the box would swallow it.
         spread = ops.floor(5 + 16 * backend.uniform((), seed)) * ops.maximum(in_radii / 2.5, 1.0)
     length = size.fixed + in_radii
-    return Position(_stepped(norm, problem, state.point, slope.gradient, length, spread))
+    return PGDState(_stepped(norm, problem, state.point, result.gradient, length, spread))
 
 
 @backend.fused

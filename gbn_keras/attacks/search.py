@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     best: Best
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """The steps between two looks at which runs are done."""
 
     # From a batch, the first rows that the model must see (in NumPy) and a seed, to the next batch.
@@ -47,8 +47,8 @@ class Stretch(NamedTuple):
     passes: float
 
 
-def in_stretches(steps: int) -> Iterator[tuple[int, int]]:
-    """Where each compiled stretch of a long run begins and ends."""
+def in_chunks(steps: int) -> Iterator[tuple[int, int]]:
+    """Where each compiled chunk of a long run begins and ends."""
     length = max(5, min(steps // 25, 200))
     return ((begin, min(begin + length, steps)) for begin in range(0, steps, length))
 
@@ -66,7 +66,7 @@ class SearchAttack(Attack):
         """Arrays or tensors that all lead with the batch."""
 
     @abstractmethod
-    def stretches(self, classifier: Classifier) -> Iterator[Stretch]:
+    def chunks(self, classifier: Classifier) -> Iterator[Chunk]:
         """One whole run."""
 
     @property
@@ -211,11 +211,11 @@ class _Search:
         state = attack.first_state(self.classifier, problem, origins, seed)
         batch = Batch(problem, state, rows_of(self.best, owners))
         try:
-            for stretch in attack.stretches(self.classifier):
-                batch = stretch.advance(batch, seen, seed)
-                np.add.at(self.passes, owners[going], stretch.passes)
+            for chunk in attack.chunks(self.classifier):
+                batch = chunk.advance(batch, seen, seed)
+                np.add.at(self.passes, owners[going], chunk.passes)
                 going = self._still_going(batch, owners, going)
-                spent += stretch.passes
+                spent += chunk.passes
                 yield spent / whole
                 if not len(going):
                     return

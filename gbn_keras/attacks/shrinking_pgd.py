@@ -12,11 +12,12 @@ from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras import backend
 from gbn_keras.attacks.ascent import AscentAttack, to_linear_optimum
 from gbn_keras.attacks.base import Hints, Problem
-from gbn_keras.attacks.gradient import LAST_LOOK, Move, Slope
+from gbn_keras.attacks.gradient import FINAL_CHECK, Update
 from gbn_keras.attacks.losses import UNTARGETED
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.gradients import Ascent, Exact, Gradient, Loss, SoftenedGates, softened_gates
+from gbn_keras.gradients import Exact, Gradient, GradientResult, Loss, SoftenedGates, softened_gates
+from gbn_keras.gradients.base import GraphModel
 from gbn_keras.threat import L1, L2, Norm
 from gbn_keras.threat.solvers import TINY, row_max, row_sum
 
@@ -26,7 +27,7 @@ FIRST_STEP = {"l1": 0.7, "l2": 1.2, "linf": 1.5}  # in radii
 LAST_STEP = 0.02  # as a share of the first
 
 
-class Approach(NamedTuple):
+class ShrinkingState(NamedTuple):
     point: Tensor
     start_radius: Tensor  # (batch, 1), in radii
 
@@ -118,7 +119,7 @@ class ShrinkingPGD(AscentAttack):
             return hints.starting_images.drawn(*wanted, random)
         return hints.starting_images.nearest(*wanted)
 
-    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Approach:
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> ShrinkingState:
         point, images, wide = origins, problem.images, self.start_radius * problem.radius
         if self.start in ("noise", "other-class"):
             if self.norm == "l2":  # Unlike `sample`, this keeps the whole radius after clipping.
@@ -127,20 +128,20 @@ class ShrinkingPGD(AscentAttack):
                 noise = self.geometry.sample(images, wide, seed)
             point = ops.where(row_max(ops.abs(origins - images)) > 0, origins, noise)
         first_ball = ops.maximum(self.geometry.measure(point - images), wide)
-        return Approach(point, first_ball / ops.maximum(problem.radius, TINY))
+        return ShrinkingState(point, first_ball / ops.maximum(problem.radius, TINY))
 
-    def schedule(self) -> list[Move]:
-        rule, moves = sparse_step if self.sparse and self.norm == "l1" else dense_step, []
+    def schedule(self) -> list[Update]:
+        rule, updates = sparse_step if self.sparse and self.norm == "l1" else dense_step, []
         for index in range(self.steps):
             decay = (1 + math.cos(math.pi * index / self.steps)) / 2
             size = self.step_size * FIRST_STEP[self.norm] * (decay + LAST_STEP)
             exponent = max(1 - (index + 1) / (SHRINKING_SHARE * self.steps), 0)
-            moves.append(Move(rule, Shrinking(size, exponent), softening=decay))
-        return moves
+            updates.append(Update(rule, Shrinking(size, exponent), softening=decay))
+        return updates
 
-    def moves(self) -> list[Move]:
+    def updates(self) -> list[Update]:
         *steps, last = self.schedule()
-        return [*steps, Move(to_linear_optimum, softening=last.softening), LAST_LOOK]
+        return [*steps, Update(to_linear_optimum, softening=last.softening), FINAL_CHECK]
 
     def training_obstacle(self) -> str | None:
         if self.start in ("image", "noise"):
@@ -154,9 +155,11 @@ TRAINING_TEMPERATURE = 2.2
 
 @dataclass(frozen=True)
 class _SoftenedPassOnly(SoftenedGates):
-    """Training judges no point, so it saves the pass that gives the real model's logits."""
+    """Training checks no point, so it saves the pass that gives the real model's logits."""
 
-    def in_graph(self, classifier: Classifier, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(
+        self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any
+    ) -> GradientResult:
         with softened_gates(self.temperature):
             return Exact().in_graph(classifier, loss, points, data)
 
@@ -179,12 +182,12 @@ class MixedShrinkingPGD(ShrinkingPGD):
         """1 is through softened gates."""
         return (1, 1, 1, 0, 0) if self.norm == "linf" else (0,)
 
-    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> Approach:
+    def init(self, problem: Problem, origins: Tensor, seed: Tensor) -> ShrinkingState:
         share = ops.ones_like(problem.radius)
         if self.norm == "linf":
             drawn = backend.uniform(ops.shape(share), backend.fold_seed(seed, 2))
             share = ops.where(problem.variant[:, None] > 0, 0.0, drawn)
-        return Approach(origins, 1 + share * (TRAINING_START_RADIUS[self.norm] - 1))
+        return ShrinkingState(origins, 1 + share * (TRAINING_START_RADIUS[self.norm] - 1))
 
     def gradient_for(self, problem: Problem, softening: float | Tensor) -> Gradient:
         # One kind for all rows and norms, so that they share a program. 0 softens nothing.
@@ -192,29 +195,39 @@ class MixedShrinkingPGD(ShrinkingPGD):
         return _SoftenedPassOnly(ops.cast(problem.variant, "float32") * temperature)
 
 
-def _ball(problem: Problem, state: Approach, now: Shrinking) -> Tensor:
+def _ball(problem: Problem, state: ShrinkingState, now: Shrinking) -> Tensor:
     return problem.radius * ops.power(state.start_radius, now.exponent)
 
 
 @backend.fused
 def dense_step(
-    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, now: Shrinking, seed: Tensor
-) -> Approach:
+    norm: type[Norm],
+    problem: Problem,
+    state: ShrinkingState,
+    result: GradientResult,
+    now: Shrinking,
+    seed: Tensor,
+) -> ShrinkingState:
     point, ball = state.point, _ball(problem, state, now)
     length, stepper = ball, norm
     if norm is L1:
         # A dense step, of which the projection keeps the pixels that matter.
         length, stepper = ops.maximum(L2.measure(point - problem.images), 0.3 * ops.sqrt(ball)), L2
-    moved = point + now.size * length * stepper.direction(slope.gradient, point, ball)
+    moved = point + now.size * length * stepper.direction(result.gradient, point, ball)
     return state._replace(point=norm.project(moved, problem.images, ball))
 
 
 @backend.fused
 def sparse_step(
-    norm: type[Norm], problem: Problem, state: Approach, slope: Slope, now: Shrinking, seed: Tensor
-) -> Approach:
+    norm: type[Norm],
+    problem: Problem,
+    state: ShrinkingState,
+    result: GradientResult,
+    now: Shrinking,
+    seed: Tensor,
+) -> ShrinkingState:
     point, ball = state.point, _ball(problem, state, now)
     changed = row_sum(ops.cast(ops.abs(point - problem.images) > 1e-5, "float32"))
     spread = ops.maximum(ops.maximum(changed / 1.5, ball), 1.0)
-    moved = point + now.size * ball * L1.direction(slope.gradient, point, spread)
+    moved = point + now.size * ball * L1.direction(result.gradient, point, spread)
     return state._replace(point=L1.project(moved, problem.images, ball))

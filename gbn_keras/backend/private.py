@@ -125,6 +125,16 @@ def shallow_copy(original: Operation) -> Operation:
     return duplicate
 
 
+def replace_attributes(duplicate: keras.Operation, replace: Callable[[Any], Any]) -> None:
+    """Goes past Keras's tracking, which refuses new parts on a built layer."""
+    vars(duplicate).update({name: replace(value) for name, value in vars(duplicate).items()})
+
+
+def specialize(duplicate: keras.Layer, subclass: type[keras.Layer]) -> None:
+    """Gives a copy the methods of a subclass. Code that reads its attributes still finds them."""
+    object.__setattr__(duplicate, "__class__", subclass)
+
+
 def with_operation(value: Any, replace: Callable[[Any], Any]) -> Any:
     """`value`, unless it is a node of a Functional model: then a copy with another operation."""
     from keras.src.ops.node import Node

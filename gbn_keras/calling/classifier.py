@@ -112,10 +112,14 @@ class Classifier(Predictor):
             return dataclasses.replace(self, reaches_scores=False)
         return self
 
+    def in_float32(self, source: TensorSource | None = None) -> Self:
+        """Calling its source, or that model as it is now, without mixed precision."""
+        exact = (source or self.source).in_float32(self.first_inputs())
+        return dataclasses.replace(self, source=exact)
+
     def still_computes(self, source: TensorSource, images: np.ndarray) -> bool:
         """Whether its trace gives the first images what `source` gives them now."""
-        now = dataclasses.replace(self, source=source.in_float32(self.first_inputs()))
-        images = images[:RECHECKED_IMAGES]
+        now, images = self.in_float32(source), images[:RECHECKED_IMAGES]
         with backend.true_float32():
             expected, answer = now.outputs(images), self._answers(images, self.reaches_scores)
         found = self.own_outputs(self._logits_from(answer, np)) if answer.are_scores else answer[0]

@@ -59,7 +59,7 @@ class KerasSource(TensorSource):
             if (shape := first_shape(self.model) or self.input_shape) is None:
                 return self
             sizes = (size or SIDE_FOR_ANY_SIZE for size in shape)
-            inputs = np.random.default_rng(0).random((2, *sizes)).astype(self.input_dtype)
+            inputs = np.random.default_rng(0).random((2, *sizes), "float32")
         return KerasSource(rewrite(self.model, rules)) if self.is_copyable(inputs) else self
 
     def fast(self) -> "KerasSource":

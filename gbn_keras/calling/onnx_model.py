@@ -1,4 +1,4 @@
-"""An ONNX file as a source: ONNX Runtime judges, and a translation gives the gradients."""
+"""An ONNX file as a source: ONNX Runtime verifies, and a translation gives the gradients."""
 
 import functools
 

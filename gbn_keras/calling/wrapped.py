@@ -40,7 +40,7 @@ def wrap(
 
     One output becomes two classes, and radii stay on the [0, 1] scale. What is left as None is
     found out and printed, or refused if it cannot be told. The result keeps what attacks compile
-    for it, so several attacks on it are quicker than on the bare model.
+    for it while that still fits it, so several attacks are quicker than on the bare model.
 
     Args:
         model: A Keras model, a `torch.nn.Module`, a function, or the path of a model's file. It is
@@ -235,11 +235,12 @@ def _attacked(
     source: TensorSource, preprocessing: Preprocessing, shape: tuple[int, ...], batch_size: int
 ) -> Classifier:
     # The probes come first, since they build a model that was never called.
-    found = Classifier.of(source, preprocessing, shape, batch_size)
-    exact = source.in_float32(inputs := found.first_inputs())
-    fast = source.fast()
-    rewritten = fast if exact.agrees_with(fast, inputs) else None
-    return dataclasses.replace(found, source=exact, rewritten=rewritten).checked()
+    found, fast = (
+        Classifier.of(source, preprocessing, shape, batch_size).in_float32(),
+        source.fast(),
+    )
+    is_faithful = found.source.agrees_with(fast, found.first_inputs())
+    return dataclasses.replace(found, rewritten=fast if is_faithful else None).checked()
 
 
 def classifier_in_training(model: keras.Model, image_shape: tuple[int, ...]) -> Classifier:

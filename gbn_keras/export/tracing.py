@@ -1,7 +1,6 @@
 """A classifier as one float32 graph from images to logits, with Keras's answers to check it by."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,10 +12,10 @@ from gbn_core.errors import InputError
 from gbn_core.layout import square_image
 from gbn_core.metadata import Metadata
 from gbn_keras.calling.classifier import Classifier
+from gbn_keras.calling.keras_file import known_image_shape
 from gbn_keras.calling.keras_model import SIDE_FOR_ANY_SIZE
 from gbn_keras.calling.wrapped import parts_of
 from gbn_keras.export import parity
-from gbn_keras.export.classifiers import known_image_shape
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import routing
 
@@ -47,11 +46,7 @@ def trace_logits(model: keras.Model, metadata: Metadata) -> Trace:
         metadata.image_shape or tuple(size or SIDE_FOR_ANY_SIZE for size in shape)
     )
     with on_cpu(), routing():
-        source, preprocessing = parts_of(model)
-        found = Classifier.of(source, preprocessing, probes.shape[1:])
-        classifier = dataclasses.replace(
-            found, source=source.in_float32(found.first_inputs())
-        ).checked()
+        classifier = Classifier.of(*parts_of(model), probes.shape[1:]).in_float32().checked()
         with routing() as seen:
             outputs = classifier.outputs(probes)
         if not np.isfinite(outputs).all():

@@ -13,8 +13,9 @@ from gbn_core.metadata import Metadata
 from gbn_core.predictor import Predictor, describe_guesses
 from gbn_core.preprocessing import Preprocessing
 from gbn_keras.calling.files import open_as
+from gbn_keras.calling.keras_file import describe
 from gbn_keras.calling.measuring import measuring
-from gbn_keras.export import classifiers, parity
+from gbn_keras.export import parity
 from gbn_keras.threat import ThreatModel
 
 
@@ -75,7 +76,7 @@ def export_as(
     # These need TensorFlow and ONNX, which the rest of the library does not.
     from gbn_keras.export import culprit, onnx_writer, saved_model, tracing
 
-    classifier, metadata = classifiers.describe(model, metadata)
+    classifier, metadata = describe(model, metadata)
     if kind == "onnx":
         onnx_writer.require_small_enough(classifier)
     with measuring(classifier):

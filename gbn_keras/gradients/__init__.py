@@ -2,15 +2,15 @@
 
 from gbn_keras.gradients.averaged import Averaged
 from gbn_keras.gradients.backward import SkipPreprocessing, SoftenedActivations, StraightThrough
-from gbn_keras.gradients.base import Ascent, Exact, Gradient, Loss
+from gbn_keras.gradients.base import Exact, Gradient, GradientResult, Loss
 from gbn_keras.gradients.gates import SoftenedGates, ThroughBranch, softened_gates
 from gbn_keras.gradients.surrogate import Surrogate
 
 __all__ = [
-    "Ascent",
     "Averaged",
     "Exact",
     "Gradient",
+    "GradientResult",
     "Loss",
     "SkipPreprocessing",
     "SoftenedActivations",

@@ -11,7 +11,7 @@ from keras import ops
 
 from gbn_core.errors import InputError, require_count
 from gbn_keras.backend import Tensor
-from gbn_keras.gradients.base import Ascent, Classifier, Exact, Gradient, GraphModel, Loss
+from gbn_keras.gradients.base import Classifier, Exact, Gradient, GradientResult, GraphModel, Loss
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,15 @@ class Averaged(Gradient):
     def passes(self) -> int:  # type: ignore[override]
         return self.samples * self.gradient.passes
 
-    def __call__(self, classifier: Classifier, loss: Loss, points: np.ndarray, data: Any) -> Ascent:
+    def __call__(
+        self, classifier: Classifier, loss: Loss, points: np.ndarray, data: Any
+    ) -> GradientResult:
         draws = self._draws(classifier, points)
         return _mean([self.gradient(classifier, loss, points, data) for _ in draws], np)
 
     def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
         draws = self._draws(classifier, points)
-        return np.concatenate([self.gradient.sampled_logits(classifier, points) for _ in draws])
+        return np.concatenate([self.gradient.sampled_logits(classifier, points) for _ in draws], 1)
 
     def _draws(self, classifier: Classifier, points: np.ndarray) -> Iterator[None]:
         for _ in range(self.samples):
@@ -53,7 +55,9 @@ class Averaged(Gradient):
                 classifier.outputs(points[:1])
             yield
 
-    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(
+        self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any
+    ) -> GradientResult:
         """This traces the model once for each sample, and a host loop only once."""
         found = [
             self.gradient.in_graph(classifier, loss, points, data) for _ in range(self.samples)
@@ -70,9 +74,9 @@ class Averaged(Gradient):
         return self.gradient.applies_to(classifier)
 
 
-def _mean(found: list[Ascent], ops: Any) -> Ascent:
+def _mean(found: list[GradientResult], ops: Any) -> GradientResult:
     gradient, loss, logits, sampled = zip(*found, strict=True)
     count = len(found)
-    return Ascent(
-        sum(gradient) / count, sum(loss) / count, sum(logits) / count, ops.concatenate(sampled)
+    return GradientResult(
+        sum(gradient) / count, sum(loss) / count, sum(logits) / count, ops.concatenate(sampled, 1)
     )

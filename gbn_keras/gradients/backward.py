@@ -16,9 +16,9 @@ from gbn_core.errors import InputError
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients.base import (
-    Ascent,
     Classifier,
     Gradient,
+    GradientResult,
     GraphModel,
     Loss,
     objective,
@@ -35,7 +35,9 @@ class _OtherBackwardPass(Gradient):
     def _objective(self, classifier: GraphModel, loss: Loss, data: Any) -> Any:
         return objective(functools.partial(classifier.logits, backward=self), loss, data)
 
-    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(
+        self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any
+    ) -> GradientResult:
         self.require_possible(classifier)
         if classifier.has_own_backward:
             gradient, found = backend.input_gradient(
@@ -45,7 +47,7 @@ class _OtherBackwardPass(Gradient):
             raise InputError(f"The {self.name} gradient needs a graph. Leave out `run_eagerly`.")
         else:
             gradient, found = self._on_tensorflow(classifier, loss, points, data)
-        return Ascent.of_one_pass(gradient, *found)
+        return GradientResult.of_one_pass(gradient, *found)
 
     def obstacle(self, classifier: GraphModel) -> str | None:
         is_known = keras.backend.backend() == "tensorflow" or classifier.has_own_backward

@@ -47,24 +47,25 @@ class Classifier(GraphModel, Protocol):
     def compiled(self, key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]: ...
 
 
-class Ascent(NamedTuple):
+class GradientResult(NamedTuple):
     """What a gradient finds at a batch of points.
 
     Attributes:
         gradient: In the points. It may hold NaN.
         loss: The one that the gradient follows, which may be a softened model's or a surrogate's.
         logits: The real model's, whatever the gradient went through.
-        sampled_logits: Those of each pass that `logits` is the mean of, `(passes, batch, classes)`.
+        sampled_logits: Those of each pass that `logits` is the mean of, `(batch, passes, classes)`.
     """
 
-    gradient: Tensor
-    loss: Tensor
-    logits: Tensor
-    sampled_logits: Tensor
+    # What a step does not need is left empty.
+    gradient: Tensor = ()
+    loss: Tensor = ()
+    logits: Tensor = ()
+    sampled_logits: Tensor = ()
 
     @classmethod
     def of_one_pass(cls, gradient: Tensor, loss: Tensor, logits: Tensor) -> Self:
-        return cls(gradient, loss, logits, logits[None])
+        return cls(gradient, loss, logits, logits[:, None])
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ class Gradient(ABC):
     access: ClassVar[str] = "white-box"
     passes: ClassVar[int] = 3
 
-    def __call__(self, classifier: Classifier, loss: Loss, points: np.ndarray, data: Any) -> Ascent:
+    def __call__(
+        self, classifier: Classifier, loss: Loss, points: np.ndarray, data: Any
+    ) -> GradientResult:
         """From a host loop, as NumPy arrays. The model is traced once for each kind and loss.
 
         Args:
@@ -91,20 +94,22 @@ class Gradient(ABC):
         self.require_possible(classifier)
         kind = type(self)
 
-        def traced(settings: list[Tensor], points: Tensor, data: Any) -> Ascent:
+        def traced(settings: list[Tensor], points: Tensor, data: Any) -> GradientResult:
             return kind(*settings).in_graph(classifier, loss, points, data)
 
         settings = [np.asarray(getattr(self, e.name), "float32") for e in dataclasses.fields(self)]
         found = classifier.compiled((kind, loss), traced)(settings, points, data)
-        return Ascent(*map(np.array, found))
+        return GradientResult(*map(np.array, found))
 
     @abstractmethod
-    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(
+        self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any
+    ) -> GradientResult:
         """As calling it, but inside the caller's trace."""
 
     def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
-        """`Ascent.sampled_logits` alone, for a step that needs no gradient."""
-        return classifier.predict_logits(points)[None]
+        """`GradientResult.sampled_logits` alone, for a step that needs no gradient."""
+        return classifier.predict_logits(points)[:, None]
 
     def faded(self, share: Any) -> Self:
         """With that share of its softening. An attack ends at 0, close to the exact gradient."""
@@ -129,9 +134,11 @@ class Exact(Gradient):
 
     name = "exact"
 
-    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(
+        self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any
+    ) -> GradientResult:
         gradient, found = backend.input_gradient(objective(classifier.logits, loss, data), points)
-        return Ascent.of_one_pass(gradient, *found)
+        return GradientResult.of_one_pass(gradient, *found)
 
 
 def _as_routed() -> contextlib.AbstractContextManager[Routing]:

@@ -11,9 +11,9 @@ from keras import ops
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients.base import (
-    Ascent,
     Classifier,
     Gradient,
+    GradientResult,
     GraphModel,
     Loss,
     objective,
@@ -48,10 +48,12 @@ class _Rerouted(Gradient):
     @abstractmethod
     def _routing(self) -> contextlib.AbstractContextManager[Routing]: ...
 
-    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(
+        self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any
+    ) -> GradientResult:
         rerouted = objective(classifier.logits, loss, data, self._routing)
         gradient, (losses, _) = backend.input_gradient(rerouted, points)
-        return Ascent.of_one_pass(gradient, losses, real_logits(classifier, points))
+        return GradientResult.of_one_pass(gradient, losses, real_logits(classifier, points))
 
     def obstacle(self, classifier: GraphModel) -> str | None:
         lack = None if classifier.num_domains else "the model has no gates that can be reached"

@@ -5,9 +5,9 @@ from typing import Any
 
 from gbn_keras.backend import Tensor
 from gbn_keras.gradients.base import (
-    Ascent,
     Exact,
     Gradient,
+    GradientResult,
     GraphModel,
     Loss,
     real_logits,
@@ -22,11 +22,15 @@ class Surrogate(Gradient):
     access = "transfer"
     passes = 4
 
-    def in_graph(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Ascent:
+    def in_graph(
+        self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any
+    ) -> GradientResult:
         self.require_possible(classifier)
         assert classifier.surrogate is not None
         borrowed = Exact().in_graph(classifier.surrogate, loss, points, data)
-        return Ascent.of_one_pass(borrowed.gradient, borrowed.loss, real_logits(classifier, points))
+        return GradientResult.of_one_pass(
+            borrowed.gradient, borrowed.loss, real_logits(classifier, points)
+        )
 
     def obstacle(self, classifier: GraphModel) -> str | None:
         return "no surrogate was given" if classifier.surrogate is None else None

@@ -13,7 +13,7 @@ from gbn_core.errors import InputError, require_count
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
-from gbn_keras.methods.misrouting import check_misrouting, random_branches
+from gbn_keras.methods.random_branch import check_random_share, random_branches
 from gbn_keras.methods.step import Step
 from gbn_keras.threat import L1, NORMS, Norm, ThreatModel
 
@@ -97,7 +97,7 @@ class Fast(Method):
             ]
         )
         route = self.route(step, domains)
-        gradient = step.slope(start, step.labels, route).gradient
+        gradient = step.value_and_grad(start, step.labels, route).gradient
         lengths = {norm: self._step_size(norm) * each.radius for norm, each in problems.items()}
         points = each_in_its_norm(
             [_stepped(NORMS[norm], start, gradient, lengths[norm], draw.spike) for norm in lengths]
@@ -129,15 +129,16 @@ class Fast(Method):
         )
         route = None if route is None else ops.take(route, rows)
         for _ in range(self.l1_steps - 1):
-            slope = step.slope(moved, labels, route)
-            is_right = ops.equal(ops.cast(ops.argmax(slope.logits, -1), "int32"), labels)
+            result = step.value_and_grad(moved, labels, route)
+            is_right = ops.equal(ops.cast(ops.argmax(result.logits, -1), "int32"), labels)
             goes_on = ops.logical_and(is_right, ops.equal(is_other, 0))[:, None]
-            moved = ops.where(goes_on, _stepped(L1, moved, slope.gradient, length, spike), moved)
+            moved = ops.where(goes_on, _stepped(L1, moved, result.gradient, length, spike), moved)
         return ops.scatter_update(points, rows[:, None], moved)
 
     def one_step_examples(self, step: Step) -> list[Tensor]:
         problems, spike = map(step.problem, step.threat.norms), self._draw(step).spike
-        gradient = step.slope(ops.reshape(step.images, (-1, step.pixels)), step.labels).gradient
+        flat = ops.reshape(step.images, (-1, step.pixels))
+        gradient = step.value_and_grad(flat, step.labels).gradient
         return [
             step.as_images(_stepped(NORMS[norm], problem.images, gradient, problem.radius, spike))
             for norm, problem in zip(step.threat.norms, problems, strict=True)
@@ -185,11 +186,11 @@ class FastGBN(Fast):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_misrouting(self.misrouting)
+        check_random_share(self.misrouting)
 
     def route(self, step: Step, domains: Tensor) -> Tensor:
-        is_misrouted, branch = random_branches(step, ops.shape(domains)[0], self.misrouting)
-        return ops.where(is_misrouted, branch, domains)
+        is_random, branch = random_branches(step, ops.shape(domains)[0], self.misrouting)
+        return ops.where(is_random, branch, domains)
 
     def mixture(self, step: Step, own: Tensor, gated: Tensor) -> Tensor:
         domains = ops.cast(ops.argmax(own, axis=-1), "int32")

@@ -8,7 +8,7 @@ from keras import ops
 from gbn_keras.attacks.ascent import AscentAttack
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
-from gbn_keras.methods.misrouting import check_misrouting, random_branches
+from gbn_keras.methods.random_branch import check_random_share, random_branches
 from gbn_keras.methods.step import Step
 
 
@@ -41,11 +41,11 @@ class HardenedGBN(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_misrouting(self.misrouting)
+        check_random_share(self.misrouting)
 
     def training_attack(self, norm: str) -> AscentAttack:
-        is_quiet = self.quiet and norm == "linf" and self.attack != "shrinking-pgd"
-        if is_quiet or (self.shrink and (self.attack, norm) == ("apgd", "l1")):
+        has_little_noise = self.quiet and norm == "linf" and self.attack != "shrinking-pgd"
+        if has_little_noise or (self.shrink and (self.attack, norm) == ("apgd", "l1")):
             return self._hardened_attack(norm)
         return super().training_attack(norm)
 
@@ -59,9 +59,9 @@ class HardenedGBN(Method):
     def mixture(self, step: Step, own: Tensor, gated: Tensor) -> Tensor:
         if not self.misrouting:
             return gated
-        is_misrouted, branch = random_branches(step, ops.shape(own)[0], self.misrouting)
+        is_random, branch = random_branches(step, ops.shape(own)[0], self.misrouting)
         other = ops.one_hot(branch, own.shape[-1], dtype="float32")
-        return ops.where(is_misrouted[:, None], other, gated)
+        return ops.where(is_random[:, None], other, gated)
 
     def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
         worst = ops.max(ops.stack([step.loss(batch) for batch in logits.values()]), axis=0)

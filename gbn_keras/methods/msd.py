@@ -11,10 +11,11 @@ from gbn_keras.attacks import PGD
 from gbn_keras.attacks.apgd import LOWEST
 from gbn_keras.attacks.ascent import AscentAttack
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import Move, Slope
+from gbn_keras.attacks.gradient import Update
 from gbn_keras.attacks.losses import log_odds
-from gbn_keras.attacks.pgd import Position, projected_step
+from gbn_keras.attacks.pgd import PGDState, projected_step
 from gbn_keras.backend import Tensor
+from gbn_keras.gradients import GradientResult
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.max import highest_scoring
 from gbn_keras.methods.step import Step
@@ -70,8 +71,8 @@ class _SteepestOfAll(AscentAttack):
         point = self.in_each_norm[0].init(problem, origins, seed).point
         return _Path(point, point, ops.zeros_like(point[:, 0]) + LOWEST)
 
-    def schedule(self) -> list[Move]:
-        return [Move(self._best_step, [each.size for each in self.in_each_norm])] * self.steps
+    def schedule(self) -> list[Update]:
+        return [Update(self._best_step, [each.size for each in self.in_each_norm])] * self.steps
 
     def result(self, state: _Path) -> Tensor:
         return state.peak if self.keep_highest else state.point
@@ -81,14 +82,14 @@ class _SteepestOfAll(AscentAttack):
         norm: type[Norm],
         problem: Problem,
         path: _Path,
-        slope: Slope,
+        result: GradientResult,
         sizes: Any,
         seed: Tensor,
     ) -> _Path:
-        here = Position(path.point)
+        here = PGDState(path.point)
         candidates = [
             projected_step(
-                each.geometry, self.step.problem(each.norm), here, slope, size, seed
+                each.geometry, self.step.problem(each.norm), here, result, size, seed
             ).point
             for each, size in zip(self.in_each_norm, sizes, strict=True)
         ]

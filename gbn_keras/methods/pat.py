@@ -14,7 +14,7 @@ from gbn_keras.attacks.ascent import finite
 from gbn_keras.attacks.losses import margin
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.inputs import expected_shape
+from gbn_keras.calling.wrapped import image_shape_of
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.step import Step
@@ -101,7 +101,8 @@ class Perception(Memory):
     def __init__(self, classifier: keras.Model, feature_model: keras.Model | None) -> None:
         super().__init__()
         self.feature_model: Any = feature_model
-        needed, given = expected_shape(classifier), expected_shape(feature_model)
+        needed = image_shape_of(classifier)
+        given = None if feature_model is None else image_shape_of(feature_model)
         if needed and given and not fits(needed, given):
             raise InputError(
                 f"The feature model takes images of shape {given}, and the classifier {needed}. "

@@ -13,11 +13,10 @@ from gbn_keras import backend
 from gbn_keras.attacks import GateEvasion
 from gbn_keras.attacks.ascent import AscentAttack, ascend, finite, with_drawn_runs
 from gbn_keras.attacks.base import Problem
-from gbn_keras.attacks.gradient import Slope
 from gbn_keras.attacks.losses import UNTARGETED
-from gbn_keras.attacks.objectives import Aim, Objective, target_lead
+from gbn_keras.attacks.objectives import Objective, Targets, target_lead
 from gbn_keras.backend import Tensor
-from gbn_keras.gradients import Exact
+from gbn_keras.gradients import Exact, GradientResult
 from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.training_classifier import TrainingClassifier
 from gbn_keras.threat import ThreatModel
@@ -86,10 +85,12 @@ class Step:
         """Inference-mode logits, through one branch or by default through the gates."""
         return self.classifier.through(domain).logits(images)
 
-    def slope(self, points: Tensor, labels: Tensor, domain: int | Tensor | None = None) -> Slope:
+    def value_and_grad(
+        self, points: Tensor, labels: Tensor, domain: int | Tensor | None = None
+    ) -> GradientResult:
         """At flattened `points`: the inference-mode logits, and the cross-entropy's gradient."""
-        objective = Objective(target_lead, Aim(labels, labels * 0 + UNTARGETED))
-        found = self.classifier.through(domain).climb(Exact(), objective, points)
+        objective = Objective(target_lead, Targets(labels, labels * 0 + UNTARGETED))
+        found = self.classifier.through(domain).value_and_grad(Exact(), objective, points)
         return found._replace(gradient=finite(found.gradient))
 
     def problem(self, norm: str) -> Problem:
@@ -141,7 +142,7 @@ class Step:
         problem = with_drawn_runs(
             attack, self.problem(attack.norm), lambda: model.logits(self.images), domains, seed
         )
-        return self.as_images(ascend(attack, model.climb, problem, seed))
+        return self.as_images(ascend(attack, model.value_and_grad, problem, seed))
 
     def _require_usable(self, attack: AscentAttack, domain: int | None) -> None:
         name = type(attack).__name__

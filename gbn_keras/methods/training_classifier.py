@@ -10,12 +10,11 @@ import keras
 from keras import ops
 
 from gbn_keras import backend
-from gbn_keras.attacks.gradient import Slope
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.keras_model import KerasSource
-from gbn_keras.gradients import Gradient
+from gbn_keras.gradients import Gradient, GradientResult
 from gbn_keras.layers.routing import routing
 from gbn_keras.rewriting import Rule, inference_rules, rewrite, training_rules
 from gbn_keras.rewriting.batch_last import BatchLast, suits_batch_last
@@ -99,7 +98,9 @@ class TrainingClassifier:
             self.copies[rules] = rewrite(self.model, rules() if may_copy else [])
         return self.copies[rules]
 
-    def climb(self, gradient: Gradient, objective: Objective, point: Tensor) -> Slope:
+    def value_and_grad(
+        self, gradient: Gradient, objective: Objective, point: Tensor
+    ) -> GradientResult:
         uses_gates = self.domain is None
         is_fused = (
             self.may_fuse
@@ -112,13 +113,17 @@ class TrainingClassifier:
         def scaled(logits: Tensor, gates: list[Tensor], data: Any) -> Tensor:
             return GRADIENT_SCALE * loss(logits, gates, data)
 
-        def climb(domain: Any, settings: dict[str, Any], point: Tensor, data: Any) -> Slope:
+        def value_and_grad(
+            domain: Any, settings: dict[str, Any], point: Tensor, data: Any
+        ) -> GradientResult:
             model = dataclasses.replace(self, domain=domain, is_fused=is_fused)
             found = type(gradient)(**settings).in_graph(model, scaled, point, data)
-            return Slope(found.logits, found.gradient, found.loss[:, None])
+            return found._replace(sampled_logits=())
 
         if not is_fused:
-            return climb(self.domain, vars(gradient), point, data)
-        program = self.programs.setdefault((type(gradient), loss, uses_gates), backend.fused(climb))
+            return value_and_grad(self.domain, vars(gradient), point, data)
+        program = self.programs.setdefault(
+            (type(gradient), loss, uses_gates), backend.fused(value_and_grad)
+        )
         domain = None if uses_gates else ops.convert_to_tensor(self.domain)
         return program(domain, vars(gradient), point, data)

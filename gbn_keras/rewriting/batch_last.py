@@ -8,13 +8,14 @@ from keras import layers, ops
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
+from gbn_keras.backend.private import specialize
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.gates import ChannelStatistics, SharedGate, channel_statistics
 from gbn_keras.layers.inspection import all_layers, is_stock, trunk_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.rewriting.chain import Chain, features_of
 from gbn_keras.rewriting.convolutions import NARROW_INPUT, is_plain_convolution
-from gbn_keras.rewriting.copying import Rule, specialize
+from gbn_keras.rewriting.copying import Rule
 from gbn_keras.rewriting.normalization import fixed_factors, is_plain_normalization
 from gbn_keras.rewriting.rows import Rows
 

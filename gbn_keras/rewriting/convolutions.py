@@ -7,10 +7,11 @@ from keras import layers, ops
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
+from gbn_keras.backend.private import specialize
 from gbn_keras.layers.inspection import is_stock
 from gbn_keras.rewriting import tiling, winograd
 from gbn_keras.rewriting.chain import Chain
-from gbn_keras.rewriting.copying import Rule, specialize
+from gbn_keras.rewriting.copying import Rule
 
 # Measured: up to here, tiles beat the convolution kernels.
 NARROW_INPUT = 8

@@ -44,11 +44,6 @@ def rewrite(model: keras.Model, rules: Sequence[Rule]) -> keras.Model:
         return _Copier(rules).copy(model)
 
 
-def specialize(layer: keras.Layer, subclass: type[keras.Layer]) -> None:
-    """Gives a copy the methods of a subclass. Code that reads its attributes still finds them."""
-    object.__setattr__(layer, "__class__", subclass)
-
-
 class _Copier:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
@@ -74,7 +69,7 @@ class _Copier:
             layer = self.copies[key] = self._rebuilt(original, is_enclosed)
         else:
             layer = self.copies[key] = private.shallow_copy(original)
-            vars(layer).update({name: self._in(value) for name, value in vars(layer).items()})
+            private.replace_attributes(layer, self._in)
         if isinstance(layer, keras.Layer):
             for rule in self.rules:
                 rule.adapt(layer, original)

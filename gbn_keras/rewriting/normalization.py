@@ -11,12 +11,13 @@ from keras import layers, ops
 
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
+from gbn_keras.backend.private import specialize
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.inspection import is_stock
 from gbn_keras.layers.routing import current_routing
 from gbn_keras.rewriting.chain import Chain, features_of
 from gbn_keras.rewriting.convolutions import FastConv2D, PaddedConv2D
-from gbn_keras.rewriting.copying import Rule, specialize
+from gbn_keras.rewriting.copying import Rule
 
 # The fused kernel raises a smaller epsilon to this.
 _SMALLEST_EPSILON = 1e-5

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 
 from gbn_keras.backend import Tensor
+from gbn_keras.backend.private import specialize
 from gbn_keras.rewriting.chain import features_of
-from gbn_keras.rewriting.copying import Rule, specialize
+from gbn_keras.rewriting.copying import Rule
 
 
 @dataclass(frozen=True)

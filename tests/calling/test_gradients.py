@@ -237,7 +237,7 @@ def test_averaging_draws_anew_for_each_sample():
     kind = gradients.Averaged(samples=7)
     in_graph = random.compiled("averaged", lambda *given: kind.in_graph(random, weighted, *given))
     for found in (kind(random, weighted, POINTS, WEIGHTS), in_graph(POINTS, WEIGHTS)):
-        signs = np.sign(np.asarray(found.sampled_logits)[:, 0, 0] / (POINTS @ LINEAR)[0, 0])
+        signs = np.sign(np.asarray(found.sampled_logits)[0, :, 0] / (POINTS @ LINEAR)[0, 0])
         assert len(signs) == 7 and set(signs) == {-1, 1}
         close(found.gradient, signs.mean() * WEIGHTS @ LINEAR.T)
         close(found.logits, signs.mean() * POINTS @ LINEAR)

@@ -189,7 +189,7 @@ def test_any_batch_size_gets_exact_attacks_through_a_saturated_softmax(batch, tm
 
 
 @pytest.mark.parametrize("kind", ["float16", "quantised"])
-def test_a_file_that_rounds_is_attacked_by_gradient_and_judged_as_it_is(kind, tmp_path):
+def test_a_file_that_rounds_is_attacked_by_gradient_and_evaluated_as_it_is(kind, tmp_path):
     levels = floats(1 / 255)[0], np.zeros((), "uint8")
     rounding = [step("QuantizeLinear", *levels), step("DequantizeLinear", *levels)]
     if kind == "float16":

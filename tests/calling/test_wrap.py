@@ -243,7 +243,7 @@ def test_batch_size_bounds_what_the_model_is_given(limit):
     assert max(sizes) == limit
 
 
-def test_tensor_float_32_is_off_while_a_model_is_judged():
+def test_tensor_float_32_is_off_while_a_model_is_evaluated():
     is_on, seen = tf.config.experimental.tensor_float_32_execution_enabled, set()
     survivors(lambda x: seen.add(is_on()) or ops.reshape(x, (-1, 90)) @ KERNEL, suite="pgd")
     assert seen == {False} and is_on()

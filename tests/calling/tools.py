@@ -26,8 +26,8 @@ def exact_survivors(logits=LOGITS, kernel=KERNEL):
     """Of a linear model in linf, where the box is out of reach."""
     labels = logits.argmax(1)
     gaps = logits[np.arange(len(logits)), labels, None] - logits
-    reach = RADIUS * np.abs(kernel[:, labels, None] - kernel[:, None]).sum(0)
-    survives = (gaps >= reach).all(1)
+    largest_change = RADIUS * np.abs(kernel[:, labels, None] - kernel[:, None]).sum(0)
+    survives = (gaps >= largest_change).all(1)
     assert 0.15 < survives.mean() < 0.9
     return survives
 

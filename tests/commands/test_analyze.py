@@ -7,7 +7,7 @@ from PIL import Image
 
 import gbn_keras as gbn
 from gbn_core.metadata import Metadata
-from gbn_keras.export.keras_file import save_keras
+from gbn_keras.calling.keras_file import save_keras
 from tests.commands.tools import refused, write_project
 from training import analyze
 from training.analysis.sections import Subject, sections

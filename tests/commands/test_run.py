@@ -45,7 +45,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(photos, tmp_path_factory):
-    """A LeNet from a folder of images, trained in one norm and judged in two."""
+    """A LeNet from a folder of images, trained in one norm and evaluated in two."""
     folder = tmp_path_factory.mktemp("run")
     (folder / "recipe.toml").write_text(
         "choose = false\nsteps = 2\nbatch_size = 8\nepochs = 4\ncrop = 1\nflip = true\n"

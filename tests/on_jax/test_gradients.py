@@ -38,7 +38,7 @@ def test_averaging_draws_anew_for_each_sample():
     classifier = classifier_of(keras.Sequential([keras.Input(SHAPE), *stack]), IMAGES)
     kind = gradients.Averaged(samples=4)
     found = kind(classifier, first_logit, POINTS, LABELS).sampled_logits
-    assert len({*found[:, 0, 0], *kind.sampled_logits(classifier, POINTS)[:, 0, 0]}) == 8
+    assert len({*found[0, :, 0], *kind.sampled_logits(classifier, POINTS)[0, :, 0]}) == 8
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def _about_gates(subject: Subject) -> Iterator[Section]:
         "forced-branches",
         "Attacks through one branch",
         "Table 2",
-        "30-step PGD attacks one branch as if there were no gates, and the real model is judged.",
+        "30-step PGD attacks one branch as if there were no gates, and the real model is scored.",
         forced,
     )
     yield Section(

@@ -14,7 +14,7 @@ from training.data.classes import number_classes, sorted_names
 from training.data.copies import number_images, with_honest_test
 from training.data.decoding import IMAGE_SUFFIXES, Rendering
 from training.data.file_trees import FileTree
-from training.data.first_survey import first_survey
+from training.data.first_release.survey import first_survey
 from training.data.limits import check_memory
 from training.data.ordering import choose_test, composed, name_hashes
 from training.data.request import Request

@@ -14,9 +14,9 @@ from gbn_core.metadata import Metadata
 from gbn_core.migrations import model_to_resume_with
 from gbn_core.names import BACKBONES
 from gbn_core.predictor import describe_guesses
+from gbn_keras.calling.keras_file import save_keras
 from gbn_keras.choosing.balance import rarest_first
 from gbn_keras.evaluation.evaluate import Task
-from gbn_keras.export.keras_file import save_keras
 from gbn_keras.export.writing import export_as
 from gbn_keras.rewriting import float32_rules, rewrite
 from training import folders

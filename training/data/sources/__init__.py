@@ -7,11 +7,11 @@ from dataclasses import replace
 from gbn_core.errors import InputError
 from gbn_core.migrations import DataRules, data_rules_for
 from gbn_core.pixels import FULL_DECODE_CROP
+from training.data.first_release import folders as first_release_folders
 from training.data.limits import check_pixels
 from training.data.request import Request
 from training.data.resizing import check_rule
 from training.data.sources import (
-    first_release_folders,
     idx,
     image_files,
     label_csv,

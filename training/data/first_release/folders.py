@@ -1,4 +1,4 @@
-"""Migration: class folders as the first release read them, so that its runs keep their split."""
+"""Class folders as the first release read them, so that its runs keep their split."""
 
 import posixpath
 import sys

@@ -1,13 +1,17 @@
-"""Reads from a Keras model what its files should say about it."""
+"""What a Keras model's files say about it, and `.keras` files that hold this as one more member."""
 
 import dataclasses
+import zipfile
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import keras
 
+from gbn_core.destination import staged
 from gbn_core.errors import InputError
 from gbn_core.layout import declared_image_shape
-from gbn_core.metadata import Metadata
+from gbn_core.metadata import FILE_NAME, Metadata
 from gbn_core.source import Shape
 from gbn_keras.calling.keras_model import KerasSource, first_shape
 from gbn_keras.calling.wrapped import WrappedModel, parts_of
@@ -57,3 +61,19 @@ def known_image_shape(classifier: keras.Model) -> Shape:
         source.input_shape = first_shape(source.model)
     seen = [shape for shape in getattr(classifier, "seen_shapes", ()) if len(shape) == 3]
     return declared_image_shape(source, preprocessing.channels_first) or [*seen, (None,) * 3][0]
+
+
+def save_keras(classifier: Any, path: str | PathLike[str], metadata: Metadata) -> Path:
+    """Saves the classifier to a new file that `keras.saving.load_model` opens too.
+
+    The image shape and the gating are read from the classifier.
+    """
+    path = Path(path)
+    if path.suffix != ".keras":
+        raise InputError(f"Keras opens only files that end in .keras; got {path}.")
+    classifier, metadata = describe(classifier, metadata)
+    with staged(path) as draft:
+        classifier.save(draft)
+        with zipfile.ZipFile(draft, "a") as archive:
+            archive.writestr(FILE_NAME, metadata.to_json())
+    return path

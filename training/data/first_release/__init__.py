@@ -1,0 +1,1 @@
+"""How the first release read and split data, for its runs and models. See `DataRules`."""
