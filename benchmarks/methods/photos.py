@@ -20,6 +20,7 @@ from training.data.batches import batches
 from training.runs.precision import fastest_precision, in_precision
 
 BATCH = 64
+SHARED_OPTIONS: dict[str, Any] = {"schedule": "one-cycle", "l1_steps": 1, "highest_spike": 0.5}
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "plain BN": ("fast", {}),
     "gated": ("gbn-fast", {"tied_share": 0.7}),
@@ -28,9 +29,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def trained(variant: str, train: Split, classes: int, epochs: int, seed: int) -> keras.Model:
     name, options = VARIANTS[variant]
-    method = gbn.methods.METHODS[name](
-        schedule="one-cycle", l1_steps=1, highest_spike=0.5, **options
-    )
+    method = gbn.methods.METHODS[name](**SHARED_OPTIONS, **options)
     keras.utils.set_random_seed(seed)
     shape = train.image_shape
     model = gbn.models.backbone("resnet18", shape, classes, method.normalization, stages=3)

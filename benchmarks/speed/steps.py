@@ -80,7 +80,8 @@ def fast_rows(device: str, rounds: int) -> list[dict[str, Any]]:
 
     def ours(name: str, stages: int) -> dict[str, Work]:
         # The PyTorch reference takes one step in every norm.
-        method = gbn.methods.METHODS[name](**({"l1_steps": 1} if "fast" in name else {}))
+        options: dict[str, Any] = {"l1_steps": 1} if "fast" in name else {}
+        method = gbn.methods.METHODS[name](**options)
         model = gbn.models.backbone(
             "resnet18",
             shape,
