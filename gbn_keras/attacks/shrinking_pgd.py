@@ -96,8 +96,8 @@ class ShrinkingPGD(AscentAttack):
     def __call__(self, classifier: Any, images: Any, labels: Any, **options: Any) -> np.ndarray:
         if self.start == "known":
             raise InputError(
-                'start="known" needs the examples that an evaluation has found. Put the attack in '
-                "a suite, or choose another start."
+                'start="known" needs the examples that an evaluation has found. Choose another '
+                "start, or call `gbn.evaluate`."
             )
         return super().__call__(classifier, images, labels, **options)
 
