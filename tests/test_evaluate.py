@@ -175,12 +175,32 @@ def test_the_papers_suite_holds_the_papers_attacks():
 
 
 @pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
-def test_standard_begins_as_quick_and_holds_autoattacks_apgd(norm):
+def test_standard_begins_as_quick_and_repeats_nothing(norm):
     standard, quick = stages_of("standard", norm), stages_of("quick", norm)
     assert standard[: len(quick) - 1] == quick[:-1]
-    assert standard[-4:-2] == stages_of("autoattack", norm)[:2]
     # The record knows work by its settings, so a stage that repeated another's would do nothing.
     assert len({stage.attacks for stage in standard}) == len(standard)
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
+def test_autoattack_has_the_settings_of_the_reference(norm):
+    package = pytest.importorskip("pyautoattack", reason="`make test` installs it")
+    reference = package.AutoAttack(lambda x: x, norm=norm.capitalize(), eps=0.3, version="standard")
+    stages = stages_of("autoattack", norm)
+    assert [stage.name for stage in stages] == reference.attacks_to_run
+    assert not any(stage.patience or stage.most_examples for stage in stages)
+    plain, targeted, fab, square = (stage.attacks[0] for stage in stages)
+    for ours, theirs in (
+        (plain, reference.apgd),
+        (targeted, reference.apgd_targeted),
+        (fab, reference.fab),
+    ):
+        assert (ours.steps, ours.restarts) == (theirs.n_iter, theirs.n_restarts)
+    assert targeted.targets == reference.apgd_targeted.n_target_classes
+    assert (fab.targets, square.queries) == (
+        reference.fab.n_target_classes,
+        reference.square.n_queries,
+    )
 
 
 def test_standard_ends_with_apgd_on_every_survivor(wrapped):

@@ -100,18 +100,12 @@ def _stage(name: str, *members: Attack, **options: Any) -> Stage:
 # AutoAttack.
 
 
-def _apgd(norm: str, radius: float) -> list[Stage]:
+def _autoattack(norm: str, radius: float, traits: Traits) -> list[Stage]:
+    """Its standard version (Croce and Hein, 2020, and 2021 for l1)."""
     is_l1 = norm == "l1"
     return [
         _stage("apgd-ce", attacks.APGD(norm, radius, restarts=5 if is_l1 else 1)),
         _stage("apgd-t", attacks.TargetedAPGD(norm, radius, targets=5 if is_l1 else 9)),
-    ]
-
-
-def _autoattack(norm: str, radius: float, traits: Traits) -> list[Stage]:
-    """Its standard version (Croce and Hein, 2020, and 2021 for l1)."""
-    return [
-        *_apgd(norm, radius),
         _stage("fab-t", attacks.FAB(norm, radius)),
         _stage("square", attacks.Square(norm, radius)),
     ]
@@ -257,6 +251,27 @@ def _long_runs(norm: str, radius: float) -> list[Stage]:
     ]
 
 
+def _sparse_restarts(radius: float) -> list[Stage]:
+    """In l1 the start matters most, so many runs find what a few long ones miss."""
+    stage = functools.partial(
+        _shrinking, "l1", radius, patience=0.05, start="other-class", steps=50, sparse=True
+    )
+    softened, every_rank = SoftenedActivations(0.1), _LIKELY + _UNLIKELY
+    return [
+        stage("soft-gates-sparse", gradient=SoftenedGates(2.2), restarts=4),
+        stage("other-class-sparse", gradient=softened, ranks=every_rank, restarts=2),
+    ]
+
+
+def _apgd(norm: str, radius: float) -> list[Stage]:
+    """Nine targets where the margin is small, and then both kinds on every survivor."""
+    return [
+        _stage("apgd-t-nine", attacks.TargetedAPGD(norm, radius, targets=9), patience=0.1),
+        _stage("apgd-ce", attacks.APGD(norm, radius, restarts=3 if norm == "l1" else 1)),
+        _stage("apgd-t", attacks.TargetedAPGD(norm, radius, targets=3)),
+    ]
+
+
 def _square(norm: str, radius: float, traits: Traits, alone: int, as_check: int) -> Stage:
     """With its queries where it is all there is, and where it only checks the gradients."""
     if not traits.has_gradients:
@@ -276,6 +291,7 @@ def _standard(norm: str, radius: float, traits: Traits) -> list[Stage]:
         *_first_stages(norm, radius),
         *_further_stages(norm, radius),
         *_long_runs(norm, radius),
+        *(_sparse_restarts(radius) if norm == "l1" else []),
         *_apgd(norm, radius),
         _square(norm, radius, traits, alone=5000, as_check=600),
     ]
