@@ -296,7 +296,7 @@ def test_a_model_near_chance_gets_a_warning_about_scale(wrapped):
     assert report.union == 0 and mentions(report.warnings, "input scale may be wrong")
 
 
-def test_a_random_model_is_detected(net, baseline):
+def test_a_random_model_is_detected(net, baseline, monkeypatch):
     images = keras.Input(SHAPE)
     noisy = keras.Model(images, net[0](layers.GaussianNoise(0.1)(images, training=True)))
 
@@ -305,6 +305,10 @@ def test_a_random_model_is_detected(net, baseline):
 
     assert mentions(gbn.evaluate(always_noisy, *net[1:], LINF, "none").warnings, "random")
     assert baseline.warnings == []
+    stage = Stage("fgsm", (gbn.attacks.FGSM("linf", LINF.linf),))
+    monkeypatch.setitem(suites.SUITES, "fgsm", Suite(1, lambda *_: [stage]))
+    notes = gbn.evaluate(always_noisy, *net[1:], LINF, "fgsm").notes
+    assert mentions(notes, "single passes")
 
 
 def test_rounded_inputs_are_warned_of_and_answered(net):

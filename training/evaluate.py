@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=Path,
         metavar="KERAS_MODEL",
         help="for an export that has gates, its source model: the .keras file or run that it was "
-        "made from. The attacks on gates run on that, and MODEL judges their examples",
+        "made from. The attacks on gates run on that, and MODEL verifies their examples",
     )
     parser.add_argument(
         "--surrogate",

@@ -217,6 +217,15 @@ class GradientAttack(SearchAttack):
         return Batch(batch.problem, *apply(batch, *answers, settings, seed, np.int32(index)))
 
 
+def gradient_at(
+    classifier: Classifier, gradient: Gradient, images: np.ndarray, labels: np.ndarray
+) -> GradientResult:
+    """Toward any mistake, for one batch of flattened images, by the trace that attacks share."""
+    targets = Targets(labels.astype("int32"), np.full(len(labels), losses.UNTARGETED, "int32"))
+    loss, data = objectives.shared(Objective(objectives.target_lead, targets))
+    return gradient(classifier, loss, images, data)
+
+
 def as_table(updates: Sequence[Update]) -> tuple[Any, np.ndarray]:
     """The updates' settings and softening, as columns that a loop in a graph can read."""
     rows = [(update.settings, update.softening) for update in updates]

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-UNEQUAL_RATIO = 1.5
 FEW_IMAGES = 20
 
 
@@ -10,11 +9,6 @@ def balanced_mean(counts_as_right: np.ndarray, labels: np.ndarray) -> float:
     """The mean over the classes that have images."""
     _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     return float((np.bincount(classes, counts_as_right) / sizes).mean())
-
-
-def are_unequal(labels: np.ndarray) -> bool:
-    sizes = np.unique(labels, return_counts=True)[1]
-    return bool(sizes.max() >= UNEQUAL_RATIO * sizes.min())
 
 
 def balance_caveat(labels: np.ndarray, all_labels: np.ndarray) -> str:

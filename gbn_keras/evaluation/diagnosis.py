@@ -11,7 +11,7 @@ from gbn_core.errors import InputError, brief
 from gbn_core.output_type import are_alike
 from gbn_core.source import in_batches
 from gbn_keras.attacks import ShrinkingPGD
-from gbn_keras.attacks.slopes import slope_at
+from gbn_keras.attacks.gradient import gradient_at
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.identity import short_name
@@ -208,7 +208,7 @@ def gradient_failure(
     if not isinstance(gradient, SoftenedActivations | StraightThrough | SkipPreprocessing):
         return None
     try:
-        slope_at(white_box, gradient, evaluation.images[:1], evaluation.labels[:1])
+        gradient_at(white_box, gradient, evaluation.images[:1], evaluation.labels[:1])
     except MemoryError:
         raise
     except Exception as error:  # It guesses at a user's graph, which can fail in any way.
@@ -220,8 +220,8 @@ def _flat_gradients(
     evaluation: Evaluation, classifier: Classifier, rows: np.ndarray
 ) -> dict[str, int]:
     def peak(batch: np.ndarray) -> np.ndarray:
-        slope = slope_at(classifier, Exact(), evaluation.images[batch], evaluation.labels[batch])
-        return np.abs(slope.gradient).max(1)
+        found = gradient_at(classifier, Exact(), evaluation.images[batch], evaluation.labels[batch])
+        return np.abs(found.gradient).max(1)
 
     peaks = in_batches(peak, classifier.batch_size, rows)
     return {

@@ -64,7 +64,7 @@ def evaluate(
         seed: The same seed and batch size give the same report on one kind of CPU.
         batch_size: The most images that the model gets at once. Lower it if memory runs out.
         twin: The source model: the Keras model that `classifier` was exported from. The attacks
-            that need gradients or gates run on it, and `classifier` judges their examples.
+            that need gradients or gates run on it, and `classifier` verifies their examples.
         verbose: Whether to show progress and the time left on standard error.
         record: A folder that keeps each image's results. A later call does only what it lacks.
         curves: Whether to search each image's smallest radius too, within or beyond the threat's.

@@ -194,6 +194,14 @@ class Planner:
                 f"An image's class is the one that the model gave it most often in {VOTES} "
                 f"passes.{averaged}"
             )
+            if single := dict.fromkeys(
+                stage.name
+                for stage, _ in plan.stages
+                if stage.access == "white-box" and not stage.gradients
+            ):
+                notes.append(
+                    f"These attacks followed single passes' gradients: {', '.join(single)}."
+                )
         return notes
 
 

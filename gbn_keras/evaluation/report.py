@@ -8,7 +8,8 @@ import numpy as np
 from scipy import stats
 
 from gbn_core.predictor import describe_guesses
-from gbn_keras.evaluation.balance import are_unequal, balance_caveat, balanced_mean
+from gbn_keras.choosing.balance import are_unequal
+from gbn_keras.evaluation.balance import balance_caveat, balanced_mean
 
 FORMAT = 1
 

@@ -60,10 +60,11 @@ def read_report(folder: Path) -> dict[str, Any] | None:
 
 
 def data_rules(folder: Path) -> int:
-    """1 for work begun by an earlier release or by `gbn.evaluate`, which keeps its images."""
+    """Work begun by an earlier release or by `gbn.evaluate` keeps the first release's images."""
     if (stored := _read_json(folder / SETTINGS)) is not None:
         return migrations.data_rules_of_evaluation(stored)
-    return 1 if (folder / _RECORD).is_file() else 2
+    rules = migrations.DataRules
+    return int(rules.FIRST_RELEASE if (folder / _RECORD).is_file() else rules.CURRENT)
 
 
 def is_finished(folder: Path, wanted: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from gbn_keras import ThreatModel
-from gbn_keras.attacks.slopes import slope_at
+from gbn_keras.attacks.gradient import gradient_at
 from gbn_keras.calling.wrapped import classifier_of
 from gbn_keras.evaluation.planning import Planner
 from gbn_keras.fitting.steps import VALIDATION_STEPS
@@ -72,7 +72,7 @@ def time_attacks(model: keras.Model, recipe: Recipe, split: Split) -> AttackTimi
     classifier = classifier_of(model, images, recipe.batch_size)
     points = images.reshape(len(batch), -1)
     trace, seconds = _timed(
-        lambda: slope_at(classifier, Exact(), points, batch.labels), TIMED_CALLS
+        lambda: gradient_at(classifier, Exact(), points, batch.labels), TIMED_CALLS
     )
     plan = Planner(classifier, classifier).plan(recipe.suite, ThreatModel(**recipe.radii))
     per_pass = GRADIENTS_PER_PASS * seconds / len(batch)
