@@ -389,7 +389,7 @@ def test_a_black_box_is_judged_on_its_source_models_examples(net):
     assert mentions(alone.warnings, "Only black-box attacks ran")
     paired = gbn.evaluate(box, images, labels, LINF, "quick", twin=model)
     assert paired.attacks[0].added > 0 and paired.union <= alone.union
-    with pytest.raises(gbn.InputError, match="twin is another model"):
+    with pytest.raises(gbn.InputError, match="`twin` is another model"):
         gbn.evaluate(box, images, labels, LINF, "quick", twin=after(ops.negative, model))
     with pytest.raises(gbn.InputError, match="without gradients"):
         gbn.evaluate(box, images, labels, LINF, "pgd")
@@ -397,7 +397,7 @@ def test_a_black_box_is_judged_on_its_source_models_examples(net):
 
 def test_a_source_model_must_agree_in_its_logits_not_just_its_labels(net):
     box = gbn.BlackBox(lambda batch: np.array(net[0](batch)))
-    with pytest.raises(gbn.InputError, match="twin is another model"):
+    with pytest.raises(gbn.InputError, match="`twin` is another model"):
         gbn.evaluate(box, *net[1:], LINF, "none", twin=after(lambda z: 2 * z, net[0]))
     report = gbn.evaluate(box, *net[1:], LINF, "none", twin=after(lambda z: 1.02 * z, net[0]))
     assert mentions(report.warnings, "differ from the model's by 2.0%")

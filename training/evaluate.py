@@ -192,7 +192,7 @@ def _evaluate(
 
     def on_start() -> None:
         stored.write(folder, wanted, is_finished=False)
-        stored.set_aside_outdated(folder, {name: each.version for name, each in SUITES.items()})
+        stored.set_aside_unless_continued(folder, task)
         if data.left_out:
             write_text(folder / "left_out.csv", left_out_table(data))
         else:

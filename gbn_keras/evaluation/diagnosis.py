@@ -161,7 +161,7 @@ def source_model_warnings(
     )
     if gap > 0.1:
         raise InputError(
-            f"The twin is another model: its logits differ by {gap:.0%}. Give the Keras model "
+            f"`twin` is another model: its logits differ by {gap:.0%}. Give the Keras model "
             "that this one was exported from."
         )
     if gap < 1e-3:

@@ -77,7 +77,7 @@ def test_a_folder_takes_other_radii_and_seeds_but_no_other_model(folder, capsys)
     assert evaluate.main(["model.keras", *command]) == 0
     first = report(folder / "a")["union"]
     assert evaluate.main(["model.keras", *command, "--linf", "8/255", "--seed", "1"]) == 0
-    assert report(folder / "a")["union"] < first
+    assert report(folder / "a")["union"] < first == report(folder / "a" / "earlier-1")["union"]
     before = snapshot(folder / "a")
     linear(kernel=2 * KERNEL).save("other.keras")
     capsys.readouterr()

@@ -6,7 +6,7 @@ Whether the folder is of the same model and images is for its record to say.
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from gbn_core.errors import InputError
 from training import folders
 
 if TYPE_CHECKING:
+    from gbn_keras.evaluation.evaluate import Task
     from training.data import Split
 
 SETTINGS, REPORT, _RECORD = "settings.json", "report.json", "record.json"
@@ -98,10 +99,16 @@ def write(folder: Path, wanted: dict[str, Any], is_finished: bool) -> None:
     write_text(folder / SETTINGS, json.dumps(wanted | {"is_finished": is_finished}, indent=2))
 
 
-def set_aside_outdated(folder: Path, versions: Mapping[str, int]) -> None:
-    """Moves a report to `earlier-N` if its suite has changed, since nothing can make it again."""
-    report = read_report(folder)
-    if report is None or versions.get(report["suite"]) == report.get("suite_version"):
+def set_aside_unless_continued(folder: Path, task: "Task") -> None:
+    """Moves a report to `earlier-N` if the new one will not be a fuller answer to its question."""
+    from gbn_keras.evaluation.suites import SUITES
+
+    if (report := read_report(folder)) is None:
+        return
+    suite = SUITES.get(report["suite"])
+    radii = {norm: each["radius"] for norm, each in report["norms"].items()}
+    asked = report.get("suite_version"), radii, report["seed"], report.get("eight_bit", False)
+    if asked == (suite and suite.version, task.threat.radii, task.seed, task.eight_bit):
         return
     names = (folder / f"earlier-{number}" for number in itertools.count(1))
     aside = next(name for name in names if not (name / REPORT).exists())
