@@ -7,7 +7,7 @@ from keras import ops
 
 from gbn_core.source import in_batches
 from gbn_keras import backend
-from gbn_keras.attacks.padding import KERNEL_SIZES, filled, kernel_size
+from gbn_keras.attacks.padding import MOST_KERNEL_ROWS, filled, kernel_size
 from gbn_keras.backend import Tensor
 from gbn_keras.threat import NORMS, Norm
 from gbn_keras.threat.solvers import bracket, row_max
@@ -25,10 +25,10 @@ def rounded(norm: str, images: np.ndarray, points: np.ndarray, radii: np.ndarray
 
     def round_batch(*rows: np.ndarray) -> np.ndarray:
         count = len(rows[0])
-        padded = filled(rows, kernel_size(count, rows[0].shape[1]))
+        padded = filled(rows, kernel_size(count, rows[0].shape[1], MOST_KERNEL_ROWS))
         return ops.convert_to_numpy(on_levels(NORMS[norm], *padded))[:count]
 
-    return in_batches(round_batch, KERNEL_SIZES[-1], *given)
+    return in_batches(round_batch, MOST_KERNEL_ROWS, *given)
 
 
 @backend.fused

@@ -124,7 +124,7 @@ class GradientAttack(SearchAttack):
         return sum(map(self._passes, self.updates()))
 
     def state_size(self, count: int, pixels: int) -> int:
-        return kernel_size(count, pixels)
+        return kernel_size(count, pixels, self.batch_size)
 
     def sampled_logits(self, classifier: Classifier, points: np.ndarray) -> np.ndarray:
         return self.gradient.sampled_logits(classifier, points)

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-KERNEL_SIZES = (16, 48, 128)
-LARGE_IMAGE = 2**15  # values
+FEW_KERNEL_ROWS, MOST_KERNEL_ROWS = 24, 128
+SMALL_IMAGE, LARGE_IMAGE = 2**10, 2**15  # values
 
 
 def padded_size(count: int) -> int:
@@ -16,11 +16,13 @@ def padded_size(count: int) -> int:
     return 3 * power // 4 if power >= 32 and count <= 3 * power // 4 else power
 
 
-def kernel_size(count: int, pixels: int) -> int:
+def kernel_size(count: int, pixels: int, batch_size: int) -> int:
     """For an update rule, whose rows cost far less than its compilations, but on large images."""
-    if count > KERNEL_SIZES[-1] or pixels > LARGE_IMAGE:
+    if count > MOST_KERNEL_ROWS or pixels > LARGE_IMAGE:
         return padded_size(count)
-    return next(size for size in KERNEL_SIZES if count <= size)
+    if pixels > SMALL_IMAGE and count <= FEW_KERNEL_ROWS:
+        return FEW_KERNEL_ROWS
+    return min(padded_size(batch_size), MOST_KERNEL_ROWS)
 
 
 def rows_of(arrays: Any, rows: np.ndarray | slice) -> Any:
