@@ -194,8 +194,9 @@ def test_auto_does_not_learn_to_name_the_common_class():
     images = np.full((200, *SHAPE), 0.5, "float32")
     classifier = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), layers.Dense(2)])
     model = compiled(classifier, "auto", gbn.ThreatModel(linf=0.001))
-    model.fit(images, labels, batch_size=200, epochs=20, verbose=0)
-    np.testing.assert_allclose(keras.ops.softmax(classifier(images[:1])), 0.5, atol=0.02)
+    model.fit(images, labels, batch_size=200, epochs=40, verbose=0)
+    common, rare = np.array(classifier(images[:1]))[0]
+    assert rare - common == pytest.approx(7 * (10**-0.25 - 190**-0.25), abs=0.08)
 
 
 def test_ramp_blends_only_in_a_long_run():
