@@ -44,9 +44,9 @@ def test_older_files_load_and_still_go_back_after_a_collapse(tmp_path, monkeypat
         patch.setattr(CollapseGuard, "save_own_variables", save_older)
         model.save(tmp_path / "older.keras")
         patch.setattr(CollapseGuard, "variables", older)
-        arrays = checkpoints.snapshot(model)
+        checkpoints.write(tmp_path, checkpoints.snapshot(model), checkpoints.Position(""))
     resumed = compiled(dense_net(), "fast")
-    checkpoints.assign(resumed, arrays)
+    checkpoints.restore(resumed, checkpoints.newest_intact(tmp_path))
     for each in (resumed, keras.saving.load_model(tmp_path / "older.keras")):
         assert not each.guard.images.numpy()
         assert "weights of epoch 1" in each.guard.settle(may_restore=True)

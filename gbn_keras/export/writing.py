@@ -84,21 +84,23 @@ def export_as(
     if None not in (shape := tuple(trace.function.inputs[0].shape[1:])):
         metadata = dataclasses.replace(metadata, image_shape=shape)
     with staged(path) as draft:
-        try:
-            if kind == "onnx":
+        if kind == "onnx":
+            try:
                 onnx_writer.write(tracing.inlined(trace), draft, metadata)
-            else:
-                saved_model.write(trace.function, draft, metadata)
-            with tracing.on_cpu():
+            except onnx_writer.Unconvertible as error:
+                raise culprit.explained(error, classifier, draft) from error
+        else:
+            saved_model.write(trace.function, draft, metadata)
+        with tracing.on_cpu():
+            try:
                 source, shape = open_as(kind, draft)[0], trace.probes.shape[1:]
                 predict = Predictor.of(source, Preprocessing(), shape).predict_logits
                 parity.require_agreement(
                     predict, trace.classifier, trace.probes, trace.logits, trace.outputs
                 )
-        except InputError as error:
-            if kind != "onnx":
-                raise
-            with tracing.on_cpu():
+            except InputError as error:
+                if kind != "onnx":
+                    raise
                 raise culprit.explained(error, classifier, draft) from error
     summary = trace.classifier.summary()
     # Several logits give the same classes whatever their type. One output does not.

@@ -45,7 +45,7 @@ def test_evaluate_and_predict_read_a_model_alike(folder, model, capsys):
     assert "probabilities" in (folder / "a" / "report.html").read_text()
     assert evaluate.main(shlex.split(found["settings"]["command"])[1:]) == 0
     assert report(folder / "DIR")["norms"] == found["norms"]
-    assert "convention" in refused(
+    assert "preprocessing" in refused(
         evaluate.main, capsys, *common, "--scale", 2, *options, "--out", "a"
     )
 

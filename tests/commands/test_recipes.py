@@ -102,7 +102,7 @@ def test_the_kernel_penalty_is_weight_decay_of_the_kernels_alone():
 def test_the_schema_and_the_manual_know_every_name():
     assert set(names.SUITES) == set(SUITES)
     assert set(typing.get_args(schema.ScheduleName)) == set(SCHEDULES)
-    manual = (ROOT / "docs" / "training.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("training.md", "recipes.md"))
     assert [
         key for key in [*Recipe.model_fields, *gbn.methods.METHODS] if f"`{key}`" not in manual
     ] == []
