@@ -24,7 +24,7 @@ _LABELS = {
     "pretrained-cifar10": '`pretrained("cifar10")`',
     "flowers": "`gbn-train --data flowers/`",
     "fashion": "`gbn-train --data fashion-mnist/ --examples 200`",
-    "hand-signs": "`gbn-train --data hand-signs.zip --examples 30`",
+    "hand-signs": "`gbn-train --data hand-signs.zip --epochs 27 --examples 30`",
     "first-run": "`make run`",
     "paper-mnist": "`paper-mnist`",
     "paper-mnist-own-attacks": "`paper-mnist`",
@@ -42,7 +42,7 @@ def reports(files: dict[str, Json]) -> str:
         ]
         for name, report in files.items()
     ]
-    headings = ["Model", "Clean", *NORMS, "Union", "Judged by"]
+    headings = ["Model", "Clean", *NORMS, "Union", "Attacked with"]
     if all(report.get("test_clean") for report in files.values()):
         headings.append("Clean, whole test set")
         for row, report in zip(rows, files.values(), strict=True):
