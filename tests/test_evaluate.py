@@ -262,7 +262,7 @@ def test_the_output_form_does_not_move_the_result(net, baseline, function, note)
     assert mentions(report.notes, "ends in a softmax") == bool(note)
 
 
-def test_one_sigmoid_output_is_judged_by_its_logit(net):
+def test_one_sigmoid_output_is_evaluated_by_its_logit(net):
     two = after(lambda z: z[:, :2], net[0])
     one = after(lambda z: ops.sigmoid(200 * (z[:, 1:2] - z[:, :1])), net[0])
     expected, report = (
@@ -374,14 +374,14 @@ def test_the_report_says_when_fmn_has_no_other_class_to_start_from(monkeypatch):
     assert mixed.notes == [] and mentions(one_class.notes, "no starting point for 4 images")
 
 
-def test_a_mixed_precision_model_is_judged_in_float32(net, baseline):
+def test_a_mixed_precision_model_is_evaluated_in_float32(net, baseline):
     keras.config.set_dtype_policy("mixed_bfloat16")
     mixed = dense_net()
     assert gbn.evaluate(mixed, *net[1:], LINF, "pgd").to_dict() == baseline.to_dict()
     assert mixed.layers[1].compute_dtype == "bfloat16"
 
 
-def test_a_black_box_is_judged_on_its_source_models_examples(net):
+def test_a_black_box_is_evaluated_on_its_source_models_examples(net):
     model, images, labels = net
     box = gbn.BlackBox(lambda batch: np.array(model(batch)))
     alone = gbn.evaluate(box, images, labels, LINF, "quick")
@@ -403,7 +403,7 @@ def test_a_source_model_must_agree_in_its_logits_not_just_its_labels(net):
     assert mentions(report.warnings, "differ from the model's by 2.0%")
 
 
-def test_saturated_sigmoids_are_judged_by_their_logits(net, baseline):
+def test_saturated_sigmoids_are_evaluated_by_their_logits(net, baseline):
     report = gbn.evaluate(after(lambda z: ops.sigmoid(z + 50), net[0]), *net[1:], LINF, "pgd")
     assert (report.clean, report.union) == (1, baseline.union)
 

@@ -1,6 +1,6 @@
 """Gates against plain BN on photos, at the same steps, on held-out training images.
 
-    python -m benchmarks.methods.photos flowers/ --size 48 --epochs 5 --judged 200
+    python -m benchmarks.methods.photos flowers/ --size 48 --epochs 5 --validated 200
 
 It decides the automatic method, so it reads no test image. Each seed holds out other images.
 """
@@ -49,7 +49,7 @@ def trained(variant: str, train: Split, classes: int, epochs: int, seed: int) ->
     return model
 
 
-def judged(model: keras.Model, held: Split) -> dict[str, float]:
+def evaluated(model: keras.Model, held: Split) -> dict[str, float]:
     """By `quick`, which attacks gates too. At these radii, l2 hardly adds to linf and l1."""
     x, y = held.images(slice(None)), held.labels
     robust = model.predict(x, BATCH, verbose=0).argmax(1) == y
@@ -64,7 +64,7 @@ def judged(model: keras.Model, held: Split) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    for flag in ("--size", "--epochs", "--judged"):
+    for flag in ("--size", "--epochs", "--validated"):
         parser.add_argument(flag, type=int, required=True)
     parser.add_argument("--images", type=int, default=10_000, help="the most to train on")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
@@ -74,11 +74,11 @@ def main() -> None:
     results = Results(arguments.results)
 
     def run(variant: str, seed: int) -> dict[str, float]:
-        rest, held = hold_out(data.train, arguments.judged, seed)
+        rest, held = hold_out(data.train, arguments.validated, seed)
         train, began = stratified_sample(rest, arguments.images, seed), time.process_time()
         model = trained(variant, train, len(data.class_names), arguments.epochs, seed)
         seconds = round(time.process_time() - began)
-        return judged(model, held) | {"seconds": seconds}
+        return evaluated(model, held) | {"seconds": seconds}
 
     for seed in arguments.seeds:
         for variant in VARIANTS:
