@@ -268,6 +268,13 @@ def test_a_plan_fills_its_minutes_and_does_not_pass_them(minutes, images):
     assert plan.to_fit == ["examples"] and (plan.train_examples is None or plan.epochs == 3)
 
 
+def test_slow_attacks_do_not_crowd_out_training():
+    forecast = replace(FORECAST, attacks=replace(ATTACKS, setup=1000))
+    plan = forecast.fitted(left_to_the_clock(OPEN.model_copy(update={"minutes": 10}), {}))
+    seconds = plan.epochs * 2000 * 0.01 + math.ceil(plan.epochs / plan.validate_every) * 10
+    assert plan.train_examples is None and 110 < seconds <= 0.25 * 600
+
+
 def test_the_attacks_take_the_time_that_is_left():
     recipe = OPEN.model_copy(update={"minutes": 10, "to_fit": ["examples"]})
     rows = [{"val_clean_accuracy": 1.0, "val_linf_accuracy": 0.25}]

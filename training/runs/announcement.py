@@ -45,6 +45,6 @@ def describe_forecast(recipe: Recipe, forecast: Forecast) -> str:
     if recipe.minutes and minutes > recipe.minutes:
         text += (
             f"\nWarning: the run cannot be cut to {recipe.minutes:g} minute(s). Give more "
-            "--minutes, a smaller model or --suite none, or leave the counts to it."
+            "--minutes, a smaller model or --suite quick, and leave the counts to it."
         )
     return text

@@ -10,6 +10,8 @@ from training.runs.timing import AttackTiming, TrainingTiming
 MARGIN, ATTACK_SHARE = 0.07, 0.35
 # Attacks get more if they need it for this many images, once training has had this many epochs.
 WANTED_EXAMPLES, ENOUGH_EPOCHS = 120, 10
+# Training keeps this share even where the attacks' fixed costs leave less.
+LEAST_TRAINING_SHARE = 0.25
 VALIDATION_SHARE = 0.1  # of the training time
 # Schedules and the collapse guard need a few epochs; of more images than that, a sample serves.
 FEWEST_EPOCHS = 3
@@ -52,7 +54,9 @@ class Forecast:
             wanted = min(WANTED_EXAMPLES * self._attack_seconds, spare)
             share = ATTACK_SHARE * usable_seconds(recipe) - self.attacks.setup
             attacking = min(attacking, max(share, wanted, FEWEST_EXAMPLES * self._attack_seconds))
-        allowed = self._usable(recipe) - attacking
+        allowed = max(
+            self._usable(recipe) - attacking, LEAST_TRAINING_SHARE * usable_seconds(recipe)
+        )
         fewest = FEWEST_EPOCHS if "train_examples" in open_keys else 1
         while "epochs" in open_keys and best.epochs > fewest and self._training(best) > allowed:
             best = candidate(best.epochs - 1, best.train_examples)
