@@ -81,7 +81,7 @@ def _run(arguments: argparse.Namespace) -> None:
     for path in filter(None, (arguments.model, arguments.twin, arguments.surrogate)):
         locate_model(path)
     config = arguments.model / "config.toml"
-    run = read_recipe(config) if config.is_file() else None
+    run = read_recipe(config, has_run=True) if config.is_file() else None
     if arguments.data is None and run is None:
         raise InputError("Say which images to attack: add --data.")
     names = ("data", *NORMS, "suite", "examples", "image_size", "seed", "batch_size")
@@ -89,7 +89,6 @@ def _run(arguments: argparse.Namespace) -> None:
     if run is not None:
         defaults = overridden(defaults, {"data": run.data, **run.radii})
     settings = overridden(defaults, {name: getattr(arguments, name) for name in names})
-    has_radii = run is not None or any(getattr(arguments, norm) for norm in NORMS)
 
     cluster, folder = Cluster(), arguments.out
     with contextlib.ExitStack() as stack:
@@ -99,13 +98,17 @@ def _run(arguments: argparse.Namespace) -> None:
             stack.enter_context(folders.locked(folder))
         import_modules(arguments.imports)
         with cluster.reporting_failures():
-            _evaluate(arguments, settings, has_radii, cluster, began)
+            _evaluate(arguments, settings, run, cluster, began)
         if cluster.is_chief and (report := stored.read_report(folder)):
             requirements.enforce(arguments.require, report)
 
 
 def _evaluate(
-    arguments: argparse.Namespace, settings: Recipe, has_radii: bool, cluster: Cluster, began: float
+    arguments: argparse.Namespace,
+    settings: Recipe,
+    run: Recipe | None,
+    cluster: Cluster,
+    began: float,
 ) -> None:
     import gbn_keras as gbn
     from gbn_keras.evaluation.evaluate import Task, usual_threat
@@ -123,12 +126,14 @@ def _evaluate(
         source = _helper(arguments.twin, preprocessing, keras_model)
         surrogate = _helper(arguments.surrogate, preprocessing, load_model)
         functions = [each and each.function for each in (model, source, surrogate)]
+    has_radii = run is not None or any(getattr(arguments, norm) for norm in NORMS)
     radii = settings.radii if has_radii else model.metadata.threat
     if not radii and not arguments.curves:
         raise InputError(
             f"{model.path} stores no radii. Add --l1, --l2 or --linf, such as --linf 8/255."
         )
-    rules = cluster.from_chief(bytes([stored.data_rules(folder)]) if cluster.is_chief else b"")[0]
+    own = [stored.data_rules(folder, run.data_rules if run else None)] if cluster.is_chief else []
+    rules = cluster.from_chief(bytes(own))[0]
     data = data_for(
         settings.data, settings.image_size, model, False, resize=arguments.resize, rules=rules
     )

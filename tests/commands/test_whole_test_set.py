@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import gbn_keras as gbn
 from gbn_keras.evaluation.diagnosis import clean_warnings
 from gbn_keras.evaluation.report import CleanResult
 from tests.calling.tools import IMAGES, LABELS, SHAPE, THREAT, expected_logits, linear
-from tests.commands.tools import report
+from tests.commands.tools import report, write_project
 from training import evaluate
 from training.reporting import assessment, settings
+from training.run import main as train
 
 SORTED = np.repeat([0, 1, 2], [140, 25, 8])
 PIXELS = np.random.default_rng(0).integers(0, 256, (len(SORTED), *SHAPE), "uint8")
@@ -63,7 +65,7 @@ def test_a_sorted_unequal_test_set_gets_true_figures(run, tmp_path, capsys):
 
 def test_an_earlier_evaluation_goes_on_with_its_first_images(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(settings, "data_rules", lambda folder: 1)
+        patch.setattr(settings, "data_rules", lambda folder, of_run: 1)
         run("--examples 10")
     assert "data_rules" not in json.loads((tmp_path / "out" / "settings.json").read_text())
     found, table = run("--examples 20")
@@ -97,3 +99,18 @@ def test_the_scale_is_not_blamed_for_a_model_just_trained():
     guesses = CleanResult(np.arange(100) % 2, np.arange(100) // 50)
     [given], [trained] = (clean_warnings(guesses, 2, each) for each in (False, True))
     assert "scale" in given and "near chance" in trained and "scale" not in trained
+
+
+def test_a_runs_record_goes_on_in_a_new_folder_though_the_test_set_is_sorted(tmp_path):
+    recipe = write_project(tmp_path, 'method = "vanilla"\nepochs = 1\nexamples = 6\n')
+    data = dict(np.load(tmp_path / "data.npz"))
+    rows = np.argsort(data["y_test"])
+    np.savez(tmp_path / "data.npz", **data | {key: data[key][rows] for key in ("x_test", "y_test")})
+    first, more = tmp_path / "first", tmp_path / "more"
+    assert train([recipe, "--suite", "none", "--out", str(first)]) == 0
+    more.mkdir()
+    for name in ("record.json", "record.sqlite"):
+        shutil.copy(first / name, more)
+    flags = ["--suite", "none", "--examples", "6", "--out", str(more)]
+    assert evaluate.main([str(first), *flags]) == 0
+    assert report(more)["data_digest"] == report(first)["data_digest"]

@@ -60,12 +60,18 @@ def read_report(folder: Path) -> dict[str, Any] | None:
     return None if stored is None else migrations.current_report(stored)
 
 
-def data_rules(folder: Path) -> int:
-    """Work begun by an earlier release or by `gbn.evaluate` keeps the first release's images."""
+def data_rules(folder: Path, of_run: int | None) -> int:
+    """Work begun by an earlier release or by `gbn.evaluate` keeps the first release's images.
+
+    Args:
+        of_run: Those of the run that is evaluated, whose record may have been copied here.
+    """
     if (stored := _read_json(folder / SETTINGS)) is not None:
         return migrations.data_rules_of_evaluation(stored)
     rules = migrations.DataRules
-    return int(rules.FIRST_RELEASE if (folder / _RECORD).is_file() else rules.CURRENT)
+    if (folder / _RECORD).is_file():
+        return of_run or int(rules.FIRST_RELEASE)
+    return int(rules.CURRENT)
 
 
 def is_finished(folder: Path, wanted: dict[str, Any]) -> bool:
