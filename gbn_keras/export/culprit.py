@@ -14,14 +14,20 @@ from gbn_keras.export import onnx_writer, parity
 from gbn_keras.layers.inspection import all_layers, gated_layers
 
 
-def explained(error: InputError, model: keras.Model, scratch: Path) -> InputError:
-    """The error of a failed conversion or a failed check, with the layer to replace."""
-    if isinstance(error, onnx_writer.Unconvertible):
-        cause, layer = str(error), _named_in(error.scopes, model)
-    elif layer := _first_diverging(model, scratch):
-        cause = "ONNX Runtime does not compute what Keras does, so the file was not kept."
-    else:
+def of_conversion(error: onnx_writer.Unconvertible, model: keras.Model) -> InputError:
+    """The error of a failed conversion, with the layer to replace."""
+    return _advice(str(error), _named_in(error.scopes, model))
+
+
+def of_check(error: InputError, model: keras.Model, scratch: Path) -> InputError:
+    """The error of a failed check, with the layer to replace if one is wrong on its own."""
+    if (layer := _first_diverging(model, scratch)) is None:
         return InputError(str(error))
+    cause = "ONNX Runtime does not compute what Keras does, so the file was not kept."
+    return _advice(cause, layer)
+
+
+def _advice(cause: str, layer: keras.Layer | None) -> InputError:
     return InputError(f"{cause} Replace the layer {_described(layer)}, or export a SavedModel.")
 
 

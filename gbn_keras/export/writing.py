@@ -88,7 +88,7 @@ def export_as(
             try:
                 onnx_writer.write(tracing.inlined(trace), draft, metadata)
             except onnx_writer.Unconvertible as error:
-                raise culprit.explained(error, classifier, draft) from error
+                raise culprit.of_conversion(error, classifier) from error
         else:
             saved_model.write(trace.function, draft, metadata)
         with tracing.on_cpu():
@@ -101,7 +101,7 @@ def export_as(
             except InputError as error:
                 if kind != "onnx":
                     raise
-                raise culprit.explained(error, classifier, draft) from error
+                raise culprit.of_check(error, classifier, draft) from error
     summary = trace.classifier.summary()
     # Several logits give the same classes whatever their type. One output does not.
     is_plain = summary["returns"] == "logits" and trace.classifier.output_type.width > 1
