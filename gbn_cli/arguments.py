@@ -49,7 +49,7 @@ def add_preprocessing_flags(parser: Parser) -> None:
 
 def preprocessing_of(settings: object) -> Preprocessing:
     """From parsed arguments or a recipe."""
-    given = {key: getattr(settings, key) for key in PREPROCESSING_KEYS}
+    given = {key: getattr(settings, key, None) for key in PREPROCESSING_KEYS}
     return Preprocessing(**{key: value for key, value in given.items() if value is not None})
 
 
