@@ -8,6 +8,7 @@ import numpy as np
 
 from gbn_core.errors import InputError
 from gbn_core.last_operation import LastOperation
+from gbn_core.preprocessing import Preprocessing
 
 Shape = tuple[int | None, ...]
 
@@ -20,6 +21,8 @@ class Source(ABC):
         fixed_batch: The only batch size that it takes, if there is one.
         usually_channels_first: Its framework's habit; None if that has none.
         known_returns: What its file says that it returns.
+        preprocessing: What its file implies, for use where the caller states none.
+        takes_bytes: Whether its input is uint8. It is then given whole levels, as float32.
     """
 
     name = "The model"
@@ -27,6 +30,8 @@ class Source(ABC):
     fixed_batch: int | None = None
     usually_channels_first: bool | None = False
     known_returns: str | None = None
+    preprocessing = Preprocessing()
+    takes_bytes = False
 
     @abstractmethod
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,11 +48,10 @@ class Source(ABC):
                 f"{self.name} has {len(inputs)} inputs. It must take one input, the images."
             )
         [(shape, dtype)] = inputs
-        if "float" not in dtype:
-            raise InputError(
-                f"{self.name} takes {dtype} inputs, and attacks need fractions of a level. Save "
-                "it with a float input, and give `scale=255` (--scale 255) if it needs that."
-            )
+        if "uint8" in dtype:
+            self.takes_bytes, self.preprocessing = True, Preprocessing(scale=255)
+        elif "float" not in dtype:
+            raise InputError(f"{self.name} takes {dtype} inputs. It must take floats or uint8.")
         if shape:
             sizes = [size if isinstance(size, int) and size > 0 else None for size in shape]
             self.fixed_batch, self.input_shape = sizes[0], tuple(sizes[1:])
