@@ -32,6 +32,12 @@ def rivals_ranked(logits: Tensor, labels: Tensor, ranks: Sequence[int]) -> Tenso
     return ops.where(np.equal(ranks, UNTARGETED), UNTARGETED, rivals)
 
 
+def is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    """1 or 0. An answer with a logit that is not a number is wrong."""
+    agrees = ops.equal(ops.cast(ops.argmax(logits, axis=-1), "int32"), labels)
+    return ops.cast(ops.logical_and(agrees, ops.isfinite(ops.sum(logits, axis=-1))), "float32")
+
+
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
     """How far the best wrong class is ahead of the right one."""
     return ops.max(_rivals(logits, labels), axis=-1) - logit_of(logits, labels)

@@ -11,6 +11,7 @@ from keras import ops
 from scipy import stats
 
 from gbn_keras import backend
+from gbn_keras.attacks.losses import is_right
 from gbn_keras.backend import Tensor
 from gbn_keras.fitting import objective, steps, tying
 from gbn_keras.fitting.state import packed, unpack_into
@@ -123,7 +124,7 @@ def _clean_hits(model: Any, batches: list[Batch], training: bool) -> np.ndarray:
         with _leaving_no_trace(model), routing(0 if training else None):
             logits = model.attacked.logits(unit_range(images), training)
         classes = objective.class_numbers(labels, model.num_classes)
-        hits.append(ops.convert_to_numpy(steps.is_right(logits, classes)))
+        hits.append(ops.convert_to_numpy(is_right(logits, classes)))
     return np.concatenate(hits).astype(bool)
 
 
@@ -157,7 +158,7 @@ def _survey(
         step = steps.training_step(model, (images, labels), -2 - number, may_fuse=False)
         versions = model.method.examples(step)
         together, domains = steps.joined(step, versions)
-        hits = steps.is_right(step.logits(together), ops.tile(step.labels, [len(versions)]))
+        hits = is_right(step.logits(together), ops.tile(step.labels, [len(versions)]))
         step.classifier = TrainingClassifier(
             model.attacked.through(forgetful), tuple(images.shape[1:])
         )

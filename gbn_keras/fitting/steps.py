@@ -9,6 +9,7 @@ from keras import ops
 
 from gbn_keras import backend
 from gbn_keras.attacks import PGD
+from gbn_keras.attacks.losses import is_right
 from gbn_keras.backend import Tensor
 from gbn_keras.fitting import objective, tying
 from gbn_keras.inputs import unit_range
@@ -195,11 +196,6 @@ def _unguarded_statistics(model: Any) -> list[keras.Variable]:
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         for variable in (layer.moving_mean, layer.moving_variance)
     ]
-
-
-def is_right(logits: Tensor, labels: Tensor) -> Tensor:
-    agrees = ops.equal(ops.cast(ops.argmax(logits, axis=-1), "int32"), labels)
-    return ops.cast(ops.logical_and(agrees, ops.isfinite(ops.sum(logits, axis=-1))), "float32")
 
 
 def _tracked_loss(model: Any, step: Step, loss: Tensor) -> Tensor:

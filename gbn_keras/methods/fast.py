@@ -11,6 +11,7 @@ from keras import ops
 from gbn_core import migrations
 from gbn_core.errors import InputError, require_count
 from gbn_keras import backend
+from gbn_keras.attacks.losses import is_right
 from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.random_branch import check_random_share, random_branches
@@ -130,8 +131,7 @@ class Fast(Method):
         route = None if route is None else ops.take(route, rows)
         for _ in range(self.l1_steps - 1):
             result = step.value_and_grad(moved, labels, route)
-            is_right = ops.equal(ops.cast(ops.argmax(result.logits, -1), "int32"), labels)
-            goes_on = ops.logical_and(is_right, ops.equal(is_other, 0))[:, None]
+            goes_on = ops.logical_and(is_right(result.logits, labels) > 0, is_other < 1)[:, None]
             moved = ops.where(goes_on, _stepped(L1, moved, result.gradient, length, spike), moved)
         return ops.scatter_update(points, rows[:, None], moved)
 
