@@ -1,26 +1,50 @@
-"""Labels image files. It prints a line for each: file, class and probability, between tabs."""
+"""Labels image files. It prints a line for each: file, class and probability, between tabs.
+
+A file that cannot be read is named, the others are labelled all the same, and the status is 2.
+"""
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from gbn_cli.arguments import add_model_arguments, import_modules, preprocessing_of
 from gbn_cli.commands import Parser, run_command
-from gbn_cli.loading import load_model
+from gbn_cli.loading import LoadedModel, load_model
+from gbn_core.destination import require_free, staged
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
 from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES
 from gbn_core.predictor import describe_guesses
+from training.cells import csv_text, one_line
 from training.recipes import Recipe, overridden
 
 BATCH = 64
 
 
+class Answer(NamedTuple):
+    """A file's class, or else why it has none."""
+
+    file: str
+    name: str = ""
+    probability: str = ""
+    error: str = ""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("gbn-predict", __doc__)
     add_model_arguments(parser)
-    parser.add_argument("images", metavar="IMAGE", nargs="+", type=Path, help="an image file")
+    parser.add_argument(
+        "images",
+        metavar="IMAGE",
+        nargs="+",
+        type=Path,
+        help="an image file, or a folder, which is searched with its subfolders",
+    )
+    parser.add_argument(
+        "--csv", type=Path, metavar="FILE", help="write the answers to this new file instead"
+    )
     parser.add_argument("--image-size", metavar="HxW", help="for a model that takes any size")
     parser.add_argument(
         "--resize", choices=RESIZE_RULES, help="for a model that stores no rule (default: crop)"
@@ -29,47 +53,95 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    import numpy as np
-
-    from training.data import read_image
-    from training.data.limits import check_memory, check_pixels
-    from training.data.survey import depth_of
-    from training.model_data import file_shape_for, resize_rule_for
-
     locate_model(arguments.model)
-    for path in arguments.images:
-        if not path.is_file():
-            raise InputError(f"{path} is not a file. Give the paths of image files.")
-    wanted = overridden(Recipe(), {"image_size": arguments.image_size}).image_size
+    if arguments.csv:
+        require_free(arguments.csv)
+    files = [file for path in arguments.images for file in _files_at(path)]
+    if not any(file.exists() for file in files):
+        raise InputError(
+            f"There is no image file at {one_line(str(arguments.images[0]))}. Give image files, "
+            "or folders that hold some."
+        )
+    size = overridden(Recipe(), {"image_size": arguments.image_size}).image_size
     preprocessing = preprocessing_of(arguments)
     import_modules(arguments.imports)
     model = load_model(arguments.model, preprocessing)
-    shape = file_shape_for(model, wanted)
-    rule = resize_rule_for(model, arguments.resize)
+    rows, failures = [Answer("file", "class", "probability", "error")], 0
+    for answer in _answers(model, files, size, arguments.resize):
+        if answer.error:
+            failures += 1
+            print(one_line(answer.error), file=sys.stderr)
+        if arguments.csv:
+            rows.append(answer)
+        elif not answer.error:
+            print(*map(one_line, answer[:-1]), sep="\t")
+    if arguments.csv:
+        with staged(arguments.csv) as draft:
+            draft.write_bytes(csv_text(rows).encode(errors="backslashreplace"))
+    if failures:
+        raise InputError(f"{failures:,} of the {len(files):,} files got no label; see above.")
+
+
+def _files_at(path: Path) -> list[Path]:
+    from training.data.decoding import IMAGE_SUFFIXES
+    from training.data.file_trees import open_tree
+
+    if not path.is_dir() or (tree := open_tree(path, raw_names=True)) is None:
+        return [path]
+    names = sorted(tree.names)
+    if others := [name for name in names if not name.lower().endswith(IMAGE_SUFFIXES)]:
+        said = f"Left out, not named as images ({len(others):,}): {path / others[0]}"
+        print(one_line(said) + (" and others" if others[1:] else ""), file=sys.stderr)
+    return [path / name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+
+
+def _answers(
+    model: LoadedModel, files: list[Path], size: Sequence[int] | None, resize: str | None
+) -> Iterator[Answer]:
+    import numpy as np
+
+    from training.data import read_image
+    from training.data.decoding import mode_for
+    from training.data.limits import check_memory, check_pixels
+    from training.data.survey import depth_of
+    from training.data.threads import in_threads
+    from training.model_data import file_shape_for, resize_rule_for
+
+    shape, rule = file_shape_for(model, size), resize_rule_for(model, resize)
     check_pixels(f"The input of {model.path}", *shape[:2])
-    check_memory(shape, len(arguments.images))
+    check_memory(shape, len(files))
+    mode_for(shape[2])
     depth = model.metadata.bit_depth
-    if (
-        depth is None
-        and rule != FULL_DECODE_CROP
-        and (depth := depth_of(map(str, arguments.images)))
-    ):
+    must_guess = depth is None and rule != FULL_DECODE_CROP
+    if must_guess and (depth := depth_of(str(file) for file in files if file.is_file())):
         print(f"Guessed about the 16-bit files: they hold {depth}-bit values.", file=sys.stderr)
     predictor = model.predictor(shape)
-    output_type = predictor.output_type
-    names = model.metadata.class_names or range(output_type.num_classes)
-    for at in range(0, len(arguments.images), BATCH):
-        paths = arguments.images[at : at + BATCH]
-        outputs = predictor.outputs(
-            np.stack([read_image(path, shape, rule, depth) for path in paths])
-        )
-        answers = zip(
-            paths, output_type.classes(outputs), output_type.confidences(outputs), strict=True
-        )
-        for path, number, confidence in answers:
+    kind = predictor.output_type
+    names = model.metadata.class_names or range(kind.num_classes)
+
+    def read(file: Path) -> np.ndarray | str:
+        if not file.is_file():  # Opening a pipe would wait for ever.
+            return f"{file} is not a file. Check the path."
+        try:
+            return read_image(file, shape, rule, depth)
+        except InputError as error:
+            return str(error)
+
+    for at in range(0, len(files), BATCH):
+        batch = files[at : at + BATCH]
+        images = in_threads(read, batch, "Reading")
+        if sound := [image for image in images if not isinstance(image, str)]:
+            outputs = predictor.outputs(np.stack(sound))
+            found = zip(kind.classes(outputs), kind.confidences(outputs), strict=True)
+        for file, image in zip(map(str, batch), images, strict=True):
+            if isinstance(image, str):
+                yield Answer(file, error=image)
+                continue
+            number, confidence = next(found)
             if number < 0:
-                raise InputError(f"{model.path} gives no number for {path}. Check its weights.")
-            print(f"{path}\t{names[number]}\t{confidence:.3f}")
+                yield Answer(file, error=f"{model.path} gives no number for {file}.")
+            else:
+                yield Answer(file, str(names[number]), f"{confidence:.3f}")
     if guesses := describe_guesses(predictor.summary()):
         print(guesses, file=sys.stderr)
 

@@ -1,14 +1,12 @@
 """`images.csv`: the record, a row for each image."""
 
-import csv
-import io
 from collections.abc import Sequence
 
 import numpy as np
 
 from gbn_keras import Report
 from gbn_keras.evaluation.state import Evaluation
-from training.cells import as_cell
+from training.cells import csv_text
 
 
 def image_table(
@@ -22,9 +20,9 @@ def image_table(
     labels = report.labels.tolist()
     columns = {
         "index": rows.tolist(),
-        "file": map(as_cell, files),
+        "file": files,
         "label": labels,
-        "class": [as_cell(class_names[n]) if n < len(class_names) else n for n in labels],
+        "class": [class_names[n] if n < len(class_names) else n for n in labels],
         "predicted": report.predictions["clean"].tolist(),
     }
     for norm, survives in report.survives.items():
@@ -36,7 +34,4 @@ def image_table(
             f"{norm}_tried": map(" ".join, tried),
             f"{norm}_passes": passes.round().astype(int).tolist(),
         }
-    stream = io.StringIO()
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerows([list(columns), *zip(*columns.values(), strict=True)])
-    return stream.getvalue()
+    return csv_text([list(columns), *zip(*columns.values(), strict=True)])

@@ -1,13 +1,12 @@
 """A comparison as terminal text, Markdown, CSV and a chart."""
 
-import csv
 import io
 import re
 from collections.abc import Collection
 
 from tabulate import tabulate
 
-from training.cells import as_cell
+from training.cells import csv_text, one_line
 from training.reporting.colours import COLOURS
 from training.reporting.comparison import Figure, Row, Run
 
@@ -36,7 +35,8 @@ def _cell(figure: Figure) -> str:
 
 
 def _name(row: Row, markdown: bool) -> str:
-    return re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", row.name) if markdown else row.name
+    name = one_line(row.name)
+    return re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", name) if markdown else name
 
 
 def _verdicts(rows: list[Row], markdown: bool) -> str:
@@ -77,13 +77,11 @@ def as_text(rows: list[Row], title: str, markdown: bool = False) -> str:
 
 def as_csv(rows: list[Row]) -> str:
     """Accuracies are fractions."""
-    stream = io.StringIO()
-    writer = csv.writer(stream, lineterminator="\n")
     columns = [
         f"{name}{part}" for name in rows[0].figures for part in ("", "_std", "_low", "_high")
     ]
     columns += ["weights", "training_seconds", "has_warnings", "p_value_against_best"]
-    writer.writerow(["method", "runs", *columns])
+    lines: list[list[object]] = [["method", "runs", *columns]]
     for row in rows:
         numbers = [
             value if value is None else round(value, 6)
@@ -91,8 +89,8 @@ def as_csv(rows: list[Row]) -> str:
             for value in (figure.mean, figure.deviation, figure.low, figure.high)
         ]
         rest = [row.weights, row.seconds, row.has_warnings, row.pairing and row.pairing.p_value]
-        writer.writerow([as_cell(row.name), row.runs, *numbers, *rest])
-    return stream.getvalue()
+        lines.append([row.name, row.runs, *numbers, *rest])
+    return csv_text(lines)
 
 
 def as_png(rows: list[Row], title: str) -> bytes:
@@ -108,7 +106,7 @@ def as_png(rows: list[Row], title: str) -> bytes:
         panel.hlines(range(len(rows)), lows, highs, color="black", linewidth=1.2)
         panel.set(title=column, xlim=(0, 100), xlabel="Accuracy (%)")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
+    panels[0].set_yticks(range(len(rows)), [one_line(row.name) for row in rows], parse_math=False)
     panels[0].invert_yaxis()
     canvas.suptitle(f"{title}\nLines: 95% intervals.", fontsize="medium")
     stream = io.BytesIO()
