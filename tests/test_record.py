@@ -108,8 +108,8 @@ def test_another_model_other_data_and_a_newer_format_are_refused(net, tmp_path):
     (tmp_path / "record.sqlite").write_bytes(b"rubbish" * 99)
     with pytest.raises(gbn.InputError, match="damaged"):
         gbn.evaluate(*net, LINF, "pgd", record=tmp_path)
-    (tmp_path / "record.json").write_text('{"format": 2}')
-    with pytest.raises(gbn.InputError, match=r"format 2.*Upgrade"):
+    (tmp_path / "record.json").write_text('{"format": 3}')
+    with pytest.raises(gbn.InputError, match=r"format 3.*Upgrade"):
         gbn.evaluate(*net, LINF, "pgd", record=tmp_path)
 
 

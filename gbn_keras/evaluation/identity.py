@@ -51,19 +51,24 @@ def claim(
         record.begin(model)
     elif difference := _difference(record.header.get("model", {}), model):
         raise InputError(f"{record.name} is of another model: {difference}. Choose another folder.")
-    elif instability is None and not _holds_its_examples(record, classifier):
+    elif instability is None and not _holds_its_examples(record, classifier, images):
         raise InputError(
             f"{record.name} is of another model: its examples no longer fool this one. Choose "
             "another folder."
         )
+    else:
+        record.begin(record.header["model"])
     record.add_images(digests)
 
 
-def _holds_its_examples(record: Record, classifier: Classifier) -> bool:
+def _holds_its_examples(record: Record, classifier: Classifier, images: Images) -> bool:
     """They lie on the boundary, so they show a change too small to move the logits of images."""
-    if not (stored := record.some_examples(COMPARED_EXAMPLES)):
+    if not (stored := record.first_examples(COMPARED_EXAMPLES, len(images))):
         return True
-    points, classes = map(np.array, zip(*stored, strict=True))
+    points = np.array(
+        [record.point(space, row, images[row : row + 1][0]) for space, row, _ in stored]
+    )
+    classes = [each for *_, each in stored]
     # Another CPU's rounding may undo one or two.
     return bool((classifier.decisions(points) != classes).sum() <= max(2, len(stored) // 8))
 

@@ -1,9 +1,11 @@
 """What is known of each image. Reports, warnings, curves and comparisons all follow from it."""
 
 import contextlib
+import fcntl
 import json
 import os
 import sqlite3
+import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +17,10 @@ import numpy as np
 from gbn_core.destination import staged
 from gbn_core.errors import InputError
 from gbn_core.migrations import require_known_format
+from gbn_keras.evaluation.packing import unpacked
 
-FORMAT = 1
+# Format 2 adds examples in whole steps. All that format 1 holds is still valid.
+FORMAT = 2
 HEADER, DATABASE = "record.json", "record.sqlite"
 
 # A `space` is a norm, with any rule that changes what counts in it: "l2", or "l2 8-bit".
@@ -52,7 +56,7 @@ class Example(NamedTuple):
     attack: str
     distance: float
     predicted: int
-    point: np.ndarray
+    packed: bytes
 
 
 class Smallest(NamedTuple):
@@ -64,35 +68,36 @@ class Smallest(NamedTuple):
 
 
 class Record:
-    """A SQLite database, temporary without a folder. Each `add` is kept whole or not at all."""
+    """A SQLite database, temporary without a folder. Each `add` is kept whole or not at all.
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    Args:
+        is_folder_locked: Whether the caller keeps other writers away, so that a file system
+            without POSIX locks will do.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, is_folder_locked: bool = False
+    ) -> None:
         self.folder, self._lock = None if folder is None else Path(folder), threading.RLock()
         self.name = "The record" if folder is None else f"The record in {folder}"
         self.header = self._read_header()
-        if self.folder is not None:
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"Cannot keep a record in {folder}: {error.strerror}.") from error
-        with self._naming_failures():
-            path = "" if self.folder is None else self.folder / DATABASE
-            self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            try:
-                self._database.executescript(
-                    f"PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; {_TABLES} COMMIT;"
-                )
-            except sqlite3.Error:
-                self._database.close()
-                raise
+        address = "" if self.folder is None else _address(self.folder, is_folder_locked)
+        with self._naming_failures(), contextlib.ExitStack() as on_failure:
+            self._database = sqlite3.connect(address, timeout=0, check_same_thread=False, uri=True)
+            on_failure.callback(self.close)
+            self._database.executescript(
+                f"PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; {_TABLES} COMMIT;"
+            )
+            # Images are entered only after the header is written.
+            if self.header is None and self.image_digests():
+                raise InputError(f"{self.name} has lost its {HEADER}. Choose another folder.")
+            on_failure.pop_all()
 
     def close(self) -> None:
         self._database.close()
 
     def _read_header(self) -> dict[str, Any] | None:
         if self.folder is None or not (self.folder / HEADER).is_file():
-            if self.folder is not None and _has_rows(self.folder / DATABASE):
-                raise InputError(f"{self.name} has lost its {HEADER}. Choose another folder.")
             return None
         try:
             header = json.loads((self.folder / HEADER).read_bytes())
@@ -105,10 +110,10 @@ class Record:
         return header
 
     def begin(self, model: dict[str, Any]) -> None:
-        """Says which model a new record is of."""
-        self.header = {"format": FORMAT, "model": model}
-        if self.folder is not None:
-            with staged(self.folder / HEADER) as draft:
+        """Says which model the record is of, and that it is written in today's format."""
+        before, self.header = self.header, {"format": FORMAT, "model": model}
+        if self.folder is not None and self.header != before:
+            with staged(self.folder / HEADER, may_replace=True) as draft:
                 draft.write_text(json.dumps(self.header))
 
     @contextlib.contextmanager
@@ -175,7 +180,7 @@ class Record:
             "point = excluded.point WHERE excluded.distance < distance"
         )
         self._write(
-            (keep_smaller, ((space, *each[:4], _packed(each.point)) for each in examples)),
+            (keep_smaller, ((space, *each) for each in examples)),
             (
                 "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 ((space, radius, settings, *each) for each in attempts),
@@ -191,20 +196,21 @@ class Record:
             found.distances[row], found.attacks[row], found.predicted[row] = values
         return found
 
-    def point(self, space: str, row: int) -> np.ndarray:
+    def point(self, space: str, row: int, image: np.ndarray) -> np.ndarray:
+        """The example of `image`, which is flattened."""
         query = "SELECT point FROM examples WHERE space = ? AND row = ?"
         [[packed]] = self._select(query, space, int(row))
         try:
-            return np.frombuffer(zlib.decompress(packed), "<f4")
+            return unpacked(packed, image)
         except zlib.error as error:
             raise InputError(
                 f"{self.name} is damaged. Remove {DATABASE} to start again."
             ) from error
 
-    def some_examples(self, count: int) -> list[tuple[np.ndarray, int]]:
-        """The examples that were stored first, in any space, each with its class."""
-        query = "SELECT space, row, class FROM examples ORDER BY rowid LIMIT ?"
-        return [(self.point(space, row), each) for space, row, each in self._select(query, count)]
+    def first_examples(self, count: int, images: int) -> list[tuple[str, int, int]]:
+        """The space, row and class of those that were stored first, among the first images."""
+        query = "SELECT space, row, class FROM examples WHERE row < ? ORDER BY rowid LIMIT ?"
+        return self._select(query, images, count)
 
     def spending(self, space: str, count: int) -> tuple[list[list[str]], np.ndarray]:
         """For each image, the attacks that were tried on it, and their passes in all."""
@@ -238,18 +244,22 @@ class Record:
         return record
 
 
-def _packed(point: np.ndarray) -> bytes:
-    # Its checksum shows damage that SQLite would not.
-    return zlib.compress(point.astype("<f4").tobytes(), 1)
-
-
-def _has_rows(path: Path) -> bool:
-    """Whether a database holds images, which it can only after its header was written."""
-    if not path.is_file():
-        return False
-    with (
-        contextlib.suppress(sqlite3.Error),
-        contextlib.closing(sqlite3.connect(path, 0)) as database,
-    ):
-        return bool(database.execute("SELECT 1 FROM images LIMIT 1").fetchall())
-    return False
+def _address(folder: Path, is_folder_locked: bool) -> str:
+    """Makes the folder and tries a lock there, since SQLite would call a lack of locks "busy"."""
+    address = (folder / DATABASE).absolute().as_uri()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        trial = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"Cannot keep a record in {folder}: {error.strerror}.") from error
+    try:
+        with trial:
+            fcntl.lockf(trial, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if is_folder_locked:
+            return f"{address}?nolock=1"
+        raise InputError(
+            f"Cannot keep a record in {folder}, because its file system has no POSIX locks "
+            f"({error.strerror}). Choose a folder on a local disk, or turn the mount's locks on."
+        ) from error
+    return address

@@ -11,6 +11,7 @@ from gbn_keras.attacks.eight_bit import snapped
 from gbn_keras.attacks.starts import StartingImages
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.evaluation.images import Images
+from gbn_keras.evaluation.packing import packed_examples
 from gbn_keras.evaluation.record import Example, Record, Smallest
 
 MOST_STARTING_IMAGES, MOST_STARTING_VALUES = 512, 2**23
@@ -65,7 +66,7 @@ class Evaluation:
         """Each image's smallest example within the radius, or else the image."""
         points = self.images[rows].copy()
         for place in np.flatnonzero(self.is_broken(norm, radius)[rows]):
-            points[place] = self.record.point(self.space(norm), rows[place])
+            points[place] = self.record.point(self.space(norm), rows[place], points[place])
         return points
 
     def verified(self, norm: str, radius: float, rows: np.ndarray, found: np.ndarray) -> Verified:
@@ -79,8 +80,12 @@ class Evaluation:
     def as_examples(self, norm: str, attack: str, found: Verified) -> list[Example]:
         if not len(found.rows):
             return []
-        lengths = distances(norm, found.images, self.images[found.rows])
-        columns = (found.rows.tolist(), lengths.tolist(), found.predicted.tolist(), found.images)
+        images, labels = self.images[found.rows], self.labels[found.rows]
+        lengths = distances(norm, found.images, images)
+        packed = packed_examples(
+            self.classifier, norm, images, labels, found.images, found.predicted
+        )
+        columns = (found.rows.tolist(), lengths.tolist(), found.predicted.tolist(), packed)
         return [Example(row, attack, *rest) for row, *rest in zip(*columns, strict=True)]
 
     def adopt(self, norm: str, attack: str, rows: np.ndarray, found: np.ndarray) -> None:
