@@ -174,12 +174,13 @@ def current_checkpoint(
     return dict.fromkeys(optional) | dict(arrays)
 
 
-# Reports, and the folders of evaluations. An older record needs nothing: its examples count under
-# any suite, and its attempts have keys that no attack of today asks for.
+# Reports, and the folders of evaluations. An older record needs only today's number in its header:
+# its examples count under any suite, and its attempts have keys that no attack of today asks for.
 
 _ADDED_TO_REPORTS: dict[str, Any] = {
     "eight_bit": False,
     "is_complete": True,
+    "is_black_box": False,
     "untried": [],
     "unattacked": 0,
     "classes": [],
@@ -193,7 +194,8 @@ _UNREADABLE = (OSError, zipfile.BadZipFile, ValueError, KeyError, EOFError, Type
 
 def current_report(report: Mapping[str, Any]) -> dict[str, Any]:
     """A `report.json` with today's keys. It keeps its suite's version, so figures do not mix."""
-    report = {**_ADDED_TO_REPORTS, **report}
+    warned = any(w.startswith("The model names one class") for w in report.get("warnings", ()))
+    report = {**_ADDED_TO_REPORTS, "names_one_class": warned, **report}
     untried = [{"lacking": "time", **each} for each in report["untried"]]
     return report | {"suite": current_value("suite", report.get("suite")), "untried": untried}
 

@@ -1,6 +1,7 @@
 """The result of an evaluation, as a value."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy import stats
 from gbn_core.predictor import describe_guesses
 from gbn_keras.choosing.balance import are_unequal
 from gbn_keras.evaluation.balance import balance_caveat, balanced_mean
+from gbn_keras.evaluation.suites import SMALLEST_RADIUS
 
 FORMAT = 1
 
@@ -18,6 +20,13 @@ def interval(accuracy: float, examples: int) -> tuple[float, float]:
     """The exact (Clopper-Pearson) 95% interval. It covers the choice of images, nothing else."""
     bounds = stats.binomtest(round(accuracy * examples), examples).proportion_ci()
     return float(bounds.low), float(bounds.high)
+
+
+def written_radius(norm: str, radius: float) -> str:
+    """As people write it: 0.3, but 4/255."""
+    short, levels = f"{radius:.4g}", round(255 * radius, 2 if norm == "linf" else 0)
+    is_in_levels = levels < 255 and math.isclose(levels, 255 * radius, rel_tol=1e-6)
+    return f"{levels:g}/255" if is_in_levels and float(short) != radius else short
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,7 @@ class Report:
         unattacked: Images that count as robust in a norm in which time ran out before any attack.
         has_skipped_attacks: Whether an attack of the suite could not run, as for lack of gradients.
         is_cascade: Whether each attack ran only on the images that those before it had left.
+        names_one_class: Whether the model gives nearly every image the same class.
         test: From the commands, the whole test set that the attacked images were taken from.
     """
 
@@ -125,6 +135,7 @@ class Report:
     unattacked: int
     has_skipped_attacks: bool
     is_cascade: bool
+    names_one_class: bool = False
     test: CleanResult | None = field(repr=False)
 
     @property
@@ -157,6 +168,12 @@ class Report:
     def is_complete(self) -> bool:
         """False if an attack of the suite was left untried, for lack of time or gradients."""
         return not (self.untried or self.has_skipped_attacks)
+
+    @property
+    def is_black_box(self) -> bool:
+        """Whether it was attacked, but never through its own gradients."""
+        kinds = {row.access for row in self.attacks if row.name != SMALLEST_RADIUS}
+        return bool(kinds) and not kinds & {"white-box", "gate-aware"}
 
     @property
     def has_unequal_classes(self) -> bool:
@@ -203,6 +220,8 @@ class Report:
             "test_clean": whole.accuracy if whole else None,
             "test_balanced_clean": whole.balanced if whole else None,
             "is_complete": self.is_complete,
+            "is_black_box": self.is_black_box,
+            "names_one_class": self.names_one_class,
             "fully_attacked": {
                 "examples": fewest,
                 "union": fully_attacked,
@@ -274,12 +293,16 @@ class Report:
 
     def __str__(self) -> str:
         rows = {"clean": self.clean}
-        rows |= {f"{norm} {self.radii[norm]:.4g}": share for norm, share in self.by_norm.items()}
+        rows |= {
+            f"{norm} {written_radius(norm, self.radii[norm])}": share
+            for norm, share in self.by_norm.items()
+        }
         if self.union is not None:
             rows["union"] = self.union
+        access = ", black-box attacks only" if self.is_black_box else ""
         lines = [
             *self._test_lines(),
-            f"Accuracy on {self.examples} images, suite {self.suite} (95% interval):",
+            f"Accuracy on {self.examples} images, suite {self.suite}{access} (95% interval):",
             *(self._line(n, rows[n], self.examples, self.balanced.get(n)) for n in rows),
             *self._caveat_lines(self.balance_caveat),
         ]

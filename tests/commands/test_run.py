@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import html.parser
 import os
 import shutil
@@ -107,6 +108,19 @@ def test_the_run_folder_is_complete_and_consistent(trained, photos):
     session = onnxruntime.InferenceSession(trained / "model.onnx")
     (logits,) = session.run(["logits"], {"images": test.images(slice(None))})
     assert summary["clean"] == np.mean(logits.argmax(1) == test.labels) > 0.9
+
+
+def test_the_report_vouches_for_the_onnx_file(trained):
+    digest, summary = (
+        hashlib.sha256((trained / "model.onnx").read_bytes()).hexdigest(),
+        report(trained),
+    )
+    assert summary["model_sha256"] == digest and digest in (trained / "report.html").read_text()
+    count = summary["examples"]
+    broken = sum(
+        count * (summary["clean"] - each["accuracy"]) for each in summary["norms"].values()
+    )
+    assert summary["export_check"] == {"images": count, "examples": round(broken), "differing": 0}
 
 
 def test_the_page_stands_alone_and_class_names_stay_text(trained):

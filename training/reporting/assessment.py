@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib
 import json
 import math
@@ -13,23 +14,28 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 import gbn_keras as gbn
 from gbn_core import migrations
 from gbn_core.destination import replacing, write_text
 from gbn_core.errors import InputError
+from gbn_core.locating import locate_model
+from gbn_keras.calling.wrapped import parts_of
 from gbn_keras.evaluation.clean_pass import WholeTest
 from gbn_keras.evaluation.evaluate import Task
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.record import Record
+from gbn_keras.evaluation.report import written_radius
 from gbn_keras.evaluation.state import Evaluation
 from gbn_keras.evaluation.summary import RecordedExamples
 from training.cluster import Cluster
-from training.data import Data, Split
+from training.data import Data, Split, describe_resize
 from training.data.selection import AttackOrder
+from training.recipes.schema import parse_radius
+from training.reporting.export_check import checked_on
 from training.reporting.image_table import image_table
 from training.reporting.page import render_page
+from training.reporting.saved_examples import save_examples
 from training.reporting.sharing import ClusterExecutor
 
 # Of a budget, what the whole test set's clean pass may take before the attacks.
@@ -46,6 +52,8 @@ class Assessment:
     Attributes:
         data: What `--data` named.
         order: Of the test set. The task's images are its first.
+        model_path: As the user would give it. For a run's folder, the report is of its ONNX file.
+        findings: Sentences on how the labels were mapped and the preprocessing was found.
         flags: The words of the command that would repeat it, beyond those of the task.
         minutes: The whole command's budget, if it has one.
     """
@@ -56,6 +64,7 @@ class Assessment:
     dataset: Data
     order: AttackOrder
     model_path: Path
+    findings: Sequence[str] = ()
     flags: Sequence[str] = ()
     saves_examples: bool = False
     gate_accuracies: Sequence[float] = ()
@@ -107,9 +116,9 @@ class Assessment:
     def _record(self) -> Record:
         """The chief's. The other machines work on copies."""
         if self.cluster.size == 1:
-            return Record(self.folder)
+            return Record(self.folder, is_folder_locked=True)
         try:
-            own = Record(self.folder) if self.cluster.is_chief else None
+            own = Record(self.folder, is_folder_locked=True) if self.cluster.is_chief else None
         except InputError:
             self.cluster.from_chief(b"")
             raise
@@ -120,6 +129,9 @@ class Assessment:
     def _write(self, task: Task, report: gbn.Report, warnings: Sequence[str]) -> None:
         examples: Any = report.adversarial
         assert isinstance(examples, RecordedExamples)
+        export, check = self.model_path / "model.onnx", None
+        if (self.model_path / "config.toml").is_file() and export.is_file():
+            report, check = checked_on(export, report, examples, self._whole_test().images)
         report = dataclasses.replace(
             report,
             warnings=list(dict.fromkeys([*warnings, *report.warnings])),
@@ -129,6 +141,10 @@ class Assessment:
         files, class_names = self.order.first(len(rows)).file_names(), self.dataset.class_names
         weights = sum(math.prod(each.shape) for each in task.model.weights)
         summary = report.to_dict() | {
+            **_named(export if check else self.model_path, task),
+            "export_check": check,
+            "image_shape": list(task.images.shape),
+            "findings": list(self.findings),
             "class_names": list(class_names),
             "weights": weights or None,
             "settings": self._settings(task),
@@ -136,8 +152,8 @@ class Assessment:
         if self.gate_accuracies:
             summary["gate_accuracies"] = list(self.gate_accuracies)
         # What an earlier call wrote must still match the report.
-        if self.saves_examples or (self.folder / "adversarial.npz").exists():
-            self._save_examples(task, report, rows)
+        if (saved := self.folder / "adversarial.npz").exists() or self.saves_examples:
+            save_examples(saved, report, examples, rows if self.order.is_stratified else None)
         plot = None
         if task.curves:
             from training.reporting.curves import curves_png  # Matplotlib is slow to import.
@@ -149,27 +165,21 @@ class Assessment:
             (self.folder / "curves.png").unlink(missing_ok=True)
         table = image_table(report, examples.evaluation, rows, files, class_names)
         write_text(self.folder / "images.csv", table)
-        write_text(
-            self.folder / "report.html", render_page(summary, report, examples, rows, files, plot)
+        page = render_page(
+            summary, report, examples, rows, files, plot, describe_resize(self.dataset)
         )
+        write_text(self.folder / "report.html", page)
         # Last, because it marks the folder as finished.
         write_text(self.folder / "report.json", json.dumps(summary, indent=2))
         print(report, flush=True)
-
-    def _save_examples(self, task: Task, report: gbn.Report, rows: np.ndarray) -> None:
-        images = task.images[:].reshape(-1, *task.images.shape)
-        arrays: dict[str, Any] = {"images": images, "labels": report.labels, **report.adversarial}
-        arrays |= {f"{norm}_broken": ~alive for norm, alive in report.survives.items()}
-        if self.order.is_stratified:
-            arrays["index"] = rows
-        with replacing(self.folder / "adversarial.npz") as stream:
-            np.savez_compressed(stream, **arrays)
+        if check:
+            print(f"Checked on {export}, whose SHA-256 is {summary['model_sha256']}.", flush=True)
 
     def _settings(self, task: Task) -> dict[str, str]:
         values = {
             "data": self.data,
             "image-size": "x".join(map(str, task.images.shape[:2])),
-            **task.threat.radii,
+            **{norm: _exactly(norm, radius) for norm, radius in task.threat.radii.items()},
             "suite": task.suite,
             "examples": len(task.images),
             "seed": task.seed,
@@ -189,3 +199,21 @@ class Assessment:
             "keras": keras.__version__,
             backend: importlib.import_module(backend).__version__,
         }
+
+
+def _exactly(norm: str, radius: float) -> str:
+    written = written_radius(norm, radius)
+    return written if parse_radius(written) == radius else str(radius)
+
+
+def _named(given: Path, task: Task) -> dict[str, Any]:
+    """The model's short name, and its files with their SHA-256, the largest first."""
+    source, path = parts_of(task.model)[0], locate_model(given)[1]
+    files = source.files() if hasattr(source, "files") else [path, *path.rglob("*")]
+    digests = []
+    for file in sorted(filter(Path.is_file, files), key=lambda each: (-each.stat().st_size, each)):
+        with file.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        digests.append({"name": file.name, "sha256": digest})
+    name = Path(*path.parts[-2:]) if given.exists() else given
+    return {"model": str(name), "model_sha256": digests[0]["sha256"], "model_files": digests}

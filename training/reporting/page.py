@@ -1,8 +1,10 @@
 """`report.html`: one file, with its pictures inside."""
 
 import base64
+import datetime
 import io
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import jinja2
@@ -11,11 +13,15 @@ from PIL import Image
 
 from gbn_core.predictor import describe_guesses
 from gbn_keras import Report
-from gbn_keras.evaluation.report import interval
+from gbn_keras.evaluation.report import interval, written_radius
+from gbn_keras.evaluation.suites import SUITES
 from gbn_keras.evaluation.summary import RecordedExamples
+from training.cells import one_line
+from training.reporting.attack_table import attack_rows
+from training.reporting.confusion import answers_under_attack, confusion
 
 PICTURES_PER_NORM = 9
-LONGEST_SIDE = 224
+LONGEST_SIDE = 128
 
 
 def template(name: str) -> jinja2.Template:
@@ -26,7 +32,14 @@ def template(name: str) -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["percent"] = "{:.1%}".format
+    environment.filters |= {
+        "percent": "{:.1%}".format,
+        "number": "{:,}".format,
+        "counted": lambda count, one, many="": (
+            f"{count:,} {one if count == 1 else many or one + 's'}"
+        ),
+        "roughly": lambda value: np.format_float_positional(value, 3, fractional=False, trim="-"),
+    }
     return environment.get_template(name)
 
 
@@ -37,53 +50,71 @@ def render_page(
     places: np.ndarray,
     files: Sequence[str],
     curves: bytes | None,
+    resizing: str | None,
 ) -> str:
-    """`places` are the images' rows in the whole test set."""
-    names = summary["class_names"]
+    """`places` are the images' rows in the whole test set. `resizing` tells how they were sized."""
+    assert report.test is not None
+    names, test, images = summary["class_names"], report.test, examples.evaluation.images
+    matrices = {"clean": confusion(test.classified_labels, test.predicted)}
+    if report.survives:
+        matrices["union"] = confusion(report.labels, answers_under_attack(report))
+
+    def class_name(label: int) -> str:
+        if label < 0:
+            return "no answer"
+        return one_line(names[label]) if label < len(names) else f"class {label}"
+
+    def picture(row: int, norm: str = "clean") -> dict[str, Any]:
+        clean = images[row : row + 1].reshape(images.shape)
+        shown = {
+            "index": places[row],
+            "file": one_line(files[row]),
+            "label": report.labels[row],
+            "prediction": report.predictions[norm][row],
+            "clean": _data_uri(clean),
+        }
+        if norm == "clean":
+            return shown
+        [attacked] = examples.rows(norm, np.array([row]))
+        return shown | {
+            "share": report.smallest_radius[norm][row] / report.radii[norm],
+            "change": _data_uri(_made_visible(attacked - clean)),
+            "attacked": _data_uri(attacked),
+        }
+
     return template("report.html").render(
         report=summary,
-        test=report.test,
+        test=test,
+        date=datetime.date.today().isoformat(),
+        data_name=PurePath(summary["settings"]["data"]).name or summary["settings"]["data"],
+        resizing=resizing,
+        caveat=SUITES[report.suite].caveat,
         is_cascade=report.is_cascade,
-        interval=interval,
         is_unequal=report.has_unequal_classes,
         balance_caveat=report.balance_caveat,
         guesses=describe_guesses(report.convention),
         attacked=list(report.survives),
-        pictures={
-            norm: _broken_examples(report, examples, places, files, norm)
-            for norm in report.survives
-        },
+        attacks=attack_rows(report.attacks),
+        matrices=matrices,
+        weakest={n: [picture(row, n) for row in _weakest(report, n)] for n in report.survives},
+        wrong=[picture(row) for row in np.flatnonzero(~report.is_correct)[:PICTURES_PER_NORM]],
         curves=curves and _png_uri(curves),
-        class_name=lambda label: names[label] if 0 <= label < len(names) else f"class {label}",
+        interval=interval,
+        radius=lambda norm: written_radius(norm, report.radii[norm]),
+        class_name=class_name,
     )
 
 
-def _broken_examples(
-    report: Report, examples: RecordedExamples, places: np.ndarray, files: Sequence[str], norm: str
-) -> list[dict[str, Any]]:
-    """The weakest first."""
-    rows, smallest = (
-        np.flatnonzero(report.is_correct & ~report.survives[norm]),
-        report.smallest_radius[norm],
-    )
-    shown, images = [], examples.evaluation.images
-    for row in rows[np.argsort(smallest[rows], kind="stable")][:PICTURES_PER_NORM]:
-        [attacked] = examples.rows(norm, np.array([row]))
-        clean = images[row : row + 1].reshape(images.shape)
-        change = attacked - clean
-        shown.append(
-            {
-                "index": places[row],
-                "file": files[row],
-                "label": report.labels[row],
-                "prediction": report.predictions[norm][row],
-                "distance": smallest[row],
-                "clean": _data_uri(clean),
-                "change": _data_uri(0.5 + change / (2 * max(np.abs(change).max(), 1e-12))),
-                "attacked": _data_uri(attacked),
-            }
-        )
-    return shown
+def _weakest(report: Report, norm: str) -> np.ndarray:
+    smallest = report.smallest_radius[norm]
+    rows = np.flatnonzero((smallest > 0) & ~report.survives[norm])
+    return rows[np.argsort(smallest[rows], kind="stable")][:PICTURES_PER_NORM]
+
+
+def _made_visible(change: np.ndarray) -> np.ndarray:
+    """Around grey. Scaled by its largest value, most of a change would stay unseen."""
+    typical = np.quantile(np.abs(change[change != 0]), 0.9) if change.any() else 1
+    return (0.5 + change / (2 * typical)).clip(0, 1)
 
 
 def _data_uri(image: np.ndarray) -> str:

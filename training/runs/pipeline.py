@@ -80,7 +80,6 @@ def run_pipeline(
         model = gbn.AdversarialModel(trained, threat, method, seed=recipe.seed)
         model.build((None, *data.image_shape))
         model.compile(assembly.make_optimizer(recipe))
-    model.balance_for(train.labels if recipe.balance else None)
     steps, forecast = CompiledSteps(model, cluster), None
     is_timed = bool(recipe.to_fit) if has_begun else recipe.to_fit is not None
     attacks = time_attacks(classifier, recipe, train) if is_timed else None
@@ -89,10 +88,9 @@ def run_pipeline(
         counts = len(train), len(validation), len(test), len(data.class_names)
         forecast = Forecast(timing, attacks, time.monotonic() - began, *counts)
         recipe = _agreed(forecast.fitted(recipe), cluster)
-        timed_on, train = train, _sample(train_on, recipe)
-        if recipe.balance and len(train) < len(timed_on):
-            model.balance_for(train.labels)
-            steps = CompiledSteps(model, cluster)
+        train = _sample(train_on, recipe)
+    if recipe.balance and model.balance_for(train.labels) is not None:
+        steps = CompiledSteps(model, cluster)  # Those that were timed hold no margins.
     cluster.say(
         f"Device: {cluster.describe()}. Precision: {recipe.precision}.\n"
         f"{describe_model(recipe, classifier, method)}\n"
@@ -148,7 +146,7 @@ def run_pipeline(
         data=recipe.data,
         dataset=data,
         order=order,
-        model_path=folder / "model.keras",
+        model_path=folder,
         gate_accuracies=model.gate_accuracies,
         minutes=recipe.minutes,
     ).run(task, warnings)
