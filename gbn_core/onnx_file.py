@@ -1,5 +1,6 @@
 """Runs an ONNX file in ONNX Runtime."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,13 @@ import onnxruntime
 
 from gbn_core.last_operation import IMAGES, Describe, LastOperation, last_operation_of
 from gbn_core.metadata import Metadata
+from gbn_core.published import class_names_in, config_beside, processor_settings
 from gbn_core.source import Source
 
-_DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(float16)": "float16"}
+_DTYPES = {
+    "tensor(float)": "float32", "tensor(double)": "float64", "tensor(float16)": "float16",
+    "tensor(uint8)": "uint8",
+}  # fmt: skip
 
 
 def session_for(model: Path | bytes, is_optimized: bool = True) -> Any:
@@ -47,6 +52,23 @@ class OnnxFile(Source):
         self.input_name, self.input_dtype = inputs[0].name, _DTYPES[inputs[0].type]
         self.usually_channels_first = False if self.metadata.is_stored else None
         self.known_returns = "logits" if self.metadata.is_stored else None
+        if not self.metadata.is_stored:
+            self._read_published(properties)
+
+    def _read_published(self, properties: dict[str, str]) -> None:
+        self.metadata = Metadata(class_names_in(properties))
+        if self.input_name != "pixel_values":  # Then a config beside it is another model's.
+            return
+        config = config_beside(self.path, "preprocessor_config.json")
+        self.preprocessing, side, rule = processor_settings(config)
+        self.usually_channels_first = True
+        self.metadata = dataclasses.replace(
+            self.metadata,
+            class_names=self.metadata.class_names
+            or class_names_in(config_beside(self.path, "config.json")),
+            resize_rule=rule,
+            image_shape=(side, side, 3) if side and None in (self.input_shape or ())[1:] else None,
+        )
 
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
         feed = {self.input_name: inputs.astype(self.input_dtype, copy=False)}

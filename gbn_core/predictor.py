@@ -11,6 +11,7 @@ from gbn_core.errors import InputError, brief
 from gbn_core.last_operation import LastOperation
 from gbn_core.layout import Layout, possible_layouts
 from gbn_core.output_type import OutputType, guess_returns, sums_to_one
+from gbn_core.pixels import check_pixels
 from gbn_core.preprocessing import Preprocessing, how_to_state
 from gbn_core.source import Source, in_batches
 
@@ -47,12 +48,26 @@ class Predictor:
         image_shape: tuple[int, ...],
         batch_size: int = BATCH_SIZE,
     ) -> Self:
+        check_pixels(f"{source.name}'s input", *(*image_shape, 1)[:2])
+        guessed: tuple[str, ...] = ()
+        values = preprocessing.scale, preprocessing.mean, preprocessing.std
+        # To say that such a model takes bytes is to leave their meaning to its calibration.
+        if source.quantizes_input and values in ((None, None, None), (255, None, None)):
+            guessed = tuple(source.preprocessing.stated)
+            preprocessing = dataclasses.replace(preprocessing, scale=None)
+        preprocessing = preprocessing.over(source.preprocessing)
         preprocessing.require_channels(image_shape[-1] if len(image_shape) == 3 else 1)
         noise = np.random.default_rng(0).random((6, math.prod(image_shape)), "float32")
         probes = np.concatenate([noise, noise.round(), 0 * noise[:1], 0 * noise[:1] + 1])
-        found, outputs = cls(source, preprocessing, image_shape, batch_size, probes)._with_layout()
+        found = cls(source, preprocessing, image_shape, batch_size, probes, guessed=guessed)
+        found, outputs = found._with_layout()
         found = found._with_output(outputs)
         return found._with_output_type(outputs[found.output].shape[1:])
+
+    def preprocessed(self, **changes: Any) -> Self:
+        """With another `scale`, `mean`, `std` or `bgr`. Nothing is found out anew."""
+        changed = dataclasses.replace(self.preprocessing, **changes)
+        return dataclasses.replace(self, preprocessing=changed)
 
     @property
     def num_classes(self) -> int:
@@ -62,7 +77,13 @@ class Predictor:
         """What the model is given. `ops` may be `keras.ops`."""
         if len(images.shape) == 2:
             images = ops.reshape(images, (-1, *self.image_shape))
-        return self.layout.arranged(self.preprocessing.standardized(images), ops)
+        values = self.layout.arranged(self.preprocessing.standardized(images), ops)
+        if not self.source.takes_bytes:
+            return values
+        levels = ops.round(ops.clip(values, 0, 255))
+        if ops is np:
+            return levels
+        return ops.stop_gradient(levels) + (values - ops.stop_gradient(values))
 
     def first_inputs(self) -> np.ndarray:
         """A small batch. One of a single image could lose its axis to a `squeeze()`."""
@@ -87,8 +108,10 @@ class Predictor:
             "output": self.output if "output" in self.guessed else self.preprocessing.output,
             "returns": self.output_type.returns,
         }
-        defaults = dataclasses.asdict(Preprocessing())
-        return defaults | self.preprocessing.stated | found | {"guessed": list(self.guessed)}
+        whole = {"scale": 1.0, "mean": None, "std": None} | self.preprocessing.stated | found
+        if not self.preprocessing.bgr:
+            whole.pop("bgr", None)
+        return whole | {"guessed": list(self.guessed)}
 
     def _unchecked_outputs(self, images: np.ndarray) -> np.ndarray:
         def run(batch: np.ndarray) -> np.ndarray:
@@ -171,6 +194,9 @@ class Predictor:
         return self._with("output", chosen[0], "output" if is_guess else None)
 
     def _with_output_type(self, shape: tuple[int, ...]) -> Self:
+        stated = self.preprocessing.returns or self.source.known_returns
+        if stated == "logits":
+            return self._with("output_type", OutputType(stated, shape), None)
         name, outputs = self.source.name, self._unchecked_outputs(self.probes)
 
         @functools.cache
@@ -185,7 +211,6 @@ class Predictor:
             except Exception:  # A model may refuse what is no image.
                 return outputs
 
-        stated = self.preprocessing.returns or self.source.known_returns
         found = OutputType(stated or guess_returns(name, outputs, far, last_operation), shape)
         if found.returns == "probabilities":
             found = dataclasses.replace(
@@ -199,5 +224,5 @@ class Predictor:
 
 def describe_guesses(summary: dict[str, Any]) -> str:
     """A line for `Predictor.summary`; empty if all was stated."""
-    guesses = ", ".join(f"{name}={summary[name]!r}" for name in summary.get("guessed", ()))
+    guesses = ", ".join(f"{name}={summary.get(name)!r}" for name in summary.get("guessed", ()))
     return guesses and f"Guessed about the model: {guesses}. gbn.wrap or a flag overrides that."

@@ -23,6 +23,7 @@ class Source(ABC):
         known_returns: What its file says that it returns.
         preprocessing: What its file implies, for use where the caller states none.
         takes_bytes: Whether its input is uint8. It is then given whole levels, as float32.
+        quantizes_input: Whether it is given floats, and rounds them to its own 256 levels.
     """
 
     name = "The model"
@@ -31,7 +32,7 @@ class Source(ABC):
     usually_channels_first: bool | None = False
     known_returns: str | None = None
     preprocessing = Preprocessing()
-    takes_bytes = False
+    takes_bytes = quantizes_input = False
 
     @abstractmethod
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:

@@ -99,6 +99,23 @@ def pruned(function: Any, output: Any) -> Any:
     return function.prune(function.inputs[0], output)
 
 
+def from_floats(function: Any) -> Any:
+    """A frozen function of uint8, from its cast to floats on; None if it does more first."""
+    images = function.inputs[0]
+    while [each.type for each in images.consumers()] in (["Identity"], ["Cast"]):
+        images = images.consumers()[0].outputs[0]
+        if images.dtype.is_floating:
+            return function.prune(images, list(function.outputs))
+    return None
+
+
+def is_stateful(operation: str) -> bool | None:
+    """Whether TensorFlow says that such an operation has effects; None if it knows none such."""
+    from tensorflow.python.framework import op_def_registry
+
+    return getattr(op_def_registry.get(operation), "is_stateful", None)
+
+
 def keras_logits(outputs: Any) -> Any:
     """What a softmax or sigmoid was given. Keras leaves it on the outputs for its own losses."""
     return getattr(outputs, "_keras_logits", None)

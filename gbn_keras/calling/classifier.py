@@ -5,7 +5,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import keras
 import numpy as np
@@ -13,7 +13,8 @@ from keras import ops
 
 from gbn_core.errors import InputError
 from gbn_core.output_type import SLACK
-from gbn_core.predictor import Predictor
+from gbn_core.predictor import BATCH_SIZE, Predictor
+from gbn_core.preprocessing import Preprocessing
 from gbn_core.source import in_batches
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
@@ -61,8 +62,8 @@ class _Traces:
 class Classifier(Predictor):
     """A model from images in [0, 1], channels-last or flattened, to float32 logits.
 
-    `calling.wrapped.classifier_of` builds one. `outputs` and `decisions` call the real model,
-    uncompiled, and so share nothing with the traces that attacks follow.
+    `built` makes one. `outputs` and `decisions` call the real model, uncompiled, and so share
+    nothing with the traces that attacks follow.
 
     Attributes:
         rewritten: What traces call in place of `source`, if there is a faster form.
@@ -84,6 +85,24 @@ class Classifier(Predictor):
     votes: int = 1
     surrogate: "Classifier | None" = None
     traces: _Traces = dataclasses.field(default_factory=_Traces, repr=False)
+
+    @classmethod
+    def built(
+        cls,
+        source: TensorSource,
+        preprocessing: Preprocessing,
+        image_shape: tuple[int, ...],
+        form: Literal["own", "float32", "fast"] = "own",
+        batch_size: int = BATCH_SIZE,
+    ) -> Self:
+        """The model in its own precision, in float32, or in float32 and rewritten for attacks."""
+        # The probes come first, since they build a model that was never called.
+        found = cls.of(source, preprocessing, image_shape, batch_size)
+        if form != "own":
+            found = found.in_float32()
+        if form == "fast" and found.source.agrees_with(fast := source.fast(), found.first_inputs()):
+            found = dataclasses.replace(found, rewritten=fast)
+        return dataclasses.replace(found, is_eight_bit=source.takes_bytes).checked()
 
     def checked(self) -> Self:
         """With what the probes show of its gradients, its scores and its gates."""

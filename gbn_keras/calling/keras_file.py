@@ -43,9 +43,11 @@ def describe(model: Any, metadata: Metadata) -> tuple[keras.Model, Metadata]:
         raise InputError(f"{inner.name} is not built. Call it on a batch of images first.")
     threat = None if classifier is model else getattr(getattr(model, "threat", None), "radii", None)
     shape: Any = known_image_shape(classifier)
+    names = classifier.class_names if isinstance(classifier, WrappedModel) else None
     gatings = {layer.gating for layer in gated_layers(classifier)}
     return classifier, dataclasses.replace(
         metadata,
+        class_names=metadata.class_names or (names and tuple(names)),
         threat=metadata.threat or threat,
         image_shape=metadata.image_shape if None in shape else shape,
         gating="hard" if "hard" in gatings else "soft" if gatings else None,

@@ -35,6 +35,11 @@ def first_shape(model: keras.Layer) -> Shape | None:
     return tuple(shape[1:]) if is_one else None  # type: ignore[index]
 
 
+def _like_input(model: keras.Layer, inputs: Tensor) -> Any:
+    is_graph = isinstance(model, keras.Function)
+    return keras.tree.pack_sequence_as(model.input, [inputs]) if is_graph else inputs
+
+
 class KerasSource(TensorSource):
     shows_gates = is_thread_safe = True
 
@@ -43,6 +48,14 @@ class KerasSource(TensorSource):
         self.name = f"The model {self.model.name}"
         if inputs := getattr(self.model, "inputs", None):
             self.declare([(each.shape, each.dtype) for each in inputs])
+            if self.takes_bytes:
+                # The same layers. Keras would cast to the input's type, which has no gradient.
+                floats = keras.Input(batch_shape=inputs[0].shape, name=inputs[0].name)
+                self.model = keras.models.clone_model(
+                    model,
+                    floats if isinstance(model, keras.Sequential) else _like_input(model, floats),
+                    lambda layer: layer,
+                )
         elif shape := first_shape(self.model):
             # A subclassed model may take other sizes than its first, but no other layout.
             if len(shape) < 3:
@@ -96,9 +109,7 @@ class KerasSource(TensorSource):
 
     def packed(self, inputs: Tensor) -> Any:
         """In the list or dict that the model was built with."""
-        if isinstance(self.model, keras.Function):
-            return keras.tree.pack_sequence_as(self.model.input, [inputs])
-        return inputs
+        return _like_input(self.model, inputs)
 
     def named(self, returned: Any) -> dict[str, Tensor]:
         is_list = isinstance(returned, list | tuple) and len(returned) > 1

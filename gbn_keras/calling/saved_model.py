@@ -10,16 +10,20 @@ import tensorflow as tf
 
 from gbn_core.errors import InputError
 from gbn_core.last_operation import LastOperation
+from gbn_core.locating import untrusted
 from gbn_core.metadata import SAVED_MODEL_FILE, Metadata, names_a_gate
 from gbn_keras.backend import private
 from gbn_keras.calling import graphs
+from gbn_keras.calling.saved_model_safety import unsafe_operation
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
 
 class SavedModelSource(TensorSource):
     is_thread_safe, can_change = True, False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, trust: bool = False) -> None:
+        if not trust and (operation := unsafe_operation(path)):
+            raise untrusted(path, f"holds {operation}, which can touch files or run code")
         self.name, self.metadata = str(path), Metadata()
         if (path / SAVED_MODEL_FILE).exists():
             self.metadata = Metadata.from_json((path / SAVED_MODEL_FILE).read_bytes(), path)
@@ -51,16 +55,16 @@ class SavedModelSource(TensorSource):
 
     def call(self, inputs: tf.Tensor, query: Query) -> Answer:
         is_inlined = query.backward is not None and self._flat is not None
-        scores = self._scores(query.output) if query.wants_scores else None
+        part = scores = self._scores(query.output) if query.wants_scores else None
+        if part is None and (is_inlined or self.takes_bytes):
+            part = private.pruned(self._flat, self._flat_output(query.output))
 
         def values(batch: tf.Tensor) -> tf.Tensor:
-            batch = tf.cast(batch, self._spec.dtype)
+            batch = tf.cast(batch, (self._flat.inputs[0] if self.takes_bytes else self._spec).dtype)
             if is_inlined:
-                found = private.inlined(
-                    scores or private.pruned(self._flat, self._flat_output(query.output)), batch
-                )
+                found = private.inlined(part, batch)
             else:
-                found = self._outputs(batch)[query.output] if scores is None else scores(batch)
+                found = self._outputs(batch)[query.output] if part is None else part(batch)
             return tf.reshape(tf.cast(found, "float32"), (-1, query.width))
 
         if not (size := self.fixed_batch):
@@ -73,14 +77,17 @@ class SavedModelSource(TensorSource):
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
         if keras.backend.backend() != "tensorflow":
             return "that needs the TensorFlow backend"
+        if self.takes_bytes and self._flat is None:
+            return "it computes on its uint8 input before it makes floats of it"
         return super().gradient_obstacle(inputs, query)
 
     @functools.cached_property
     def _flat(self) -> Any:
-        """The signature as one graph, which shows its last operations."""
+        """The signature as one graph of floats, which shows its last operations."""
         try:
             with tf.init_scope():
-                return private.frozen(self._signature)
+                flat = private.frozen(self._signature)
+                return private.from_floats(flat) if self.takes_bytes else flat
         except Exception:  # Tables and other resources cannot become constants.
             return None
 

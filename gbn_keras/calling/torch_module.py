@@ -23,6 +23,11 @@ from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 from gbn_keras.gradients import SkipPreprocessing, SoftenedActivations, StraightThrough, on_torch
 
 _in_use = threading.RLock()
+# Where a caller may have allowed TensorFloat-32 or bfloat16 in place of float32.
+_KERNELS = (
+    torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn,
+    torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn,
+)  # fmt: skip
 
 
 class TorchSource(TensorSource):
@@ -34,13 +39,15 @@ class TorchSource(TensorSource):
     def _tensor(self, inputs: np.ndarray) -> torch.Tensor:
         """On the module's device, and in its precision."""
         weights = itertools.chain(self.module.parameters(), self.module.buffers())
-        like = next((each for each in weights if each.is_floating_point()), torch.zeros(()))
-        return torch.tensor(inputs, dtype=like.dtype, device=like.device)
+        like = next((each for each in weights if each.is_floating_point()), None)
+        return (
+            torch.tensor(inputs, dtype=torch.float32) if like is None else like.new_tensor(inputs)
+        )
 
     def _outputs(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        with _evaluating(self.module) as module:
+        with on_torch.Recording() if inputs.requires_grad else contextlib.nullcontext():
             # The module may change its argument in place.
-            return named_outputs(module(inputs.clone()))
+            return named_outputs(self.module(inputs.clone()))
 
     def _values(self, inputs: torch.Tensor, query: Query) -> torch.Tensor:
         with _Activations() if query.wants_scores else contextlib.nullcontext() as seen:
@@ -49,21 +56,22 @@ class TorchSource(TensorSource):
         return (outputs if scores is None else scores).reshape(len(inputs), -1).float()
 
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
-        with torch.no_grad():
-            outputs = self._outputs(self._tensor(inputs))
+        with _evaluating(self.module, records=False):
+            tensor = self._tensor(inputs)
+            outputs = self._outputs(tensor.byte() if self.takes_bytes else tensor)
         return {
             name: _array(each.float() if each.is_floating_point() else each)
             for name, each in outputs.items()
         }
 
     def _forward(self, query: Query, inputs: np.ndarray) -> np.ndarray:
-        with torch.no_grad():
+        with _evaluating(self.module, records=False):
             values = [_array(self._values(batch, query)) for batch in self._batches(inputs)]
         return np.concatenate(values)[: len(inputs)]
 
     def _backward(self, query: Query, inputs: np.ndarray, upstream: np.ndarray) -> np.ndarray:
         gradients: list[torch.Tensor] = []
-        with torch.enable_grad():
+        with _evaluating(self.module):
             for batch, weights in zip(self._batches(inputs), self._batches(upstream), strict=True):
                 with on_torch.backward_pass(query.backward, batch.requires_grad_()):
                     values = self._values(batch, query)
@@ -107,9 +115,13 @@ class TorchSource(TensorSource):
         return backend.call_host(forward, rows, query.width, backward)
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
+        scripts = (m for m in self.module.modules() if isinstance(m, torch.jit.ScriptModule))
+        graphs = (str(getattr(each, "inlined_graph", "")) for each in scripts)
+        if any("grad_mode.no_grad" in graph for graph in graphs):
+            return "TorchScript has compiled a no_grad block into it; pass the original module"
         try:
             self._backward(query, inputs, np.ones((len(inputs), query.width), "float32"))
-            with torch.enable_grad():
+            with _evaluating(self.module):
                 is_cut = not self._values(
                     self._tensor(inputs).requires_grad_(), query
                 ).requires_grad
@@ -120,15 +132,12 @@ class TorchSource(TensorSource):
     def hidden_gradients(self, inputs: np.ndarray, query: Query) -> set[str]:
         found = set()
         for kind in (StraightThrough(), SkipPreprocessing()):
-            images = self._tensor(inputs).requires_grad_()
             # A module that leaves PyTorch for NumPy refuses an input that wants a gradient.
-            with (
-                contextlib.suppress(RuntimeError),
-                torch.enable_grad(),
-                on_torch.backward_pass(kind, images) as mode,
-            ):
-                if self._values(images, query).requires_grad and mode.applies:
-                    found.add(kind.name)
+            with contextlib.suppress(RuntimeError), _evaluating(self.module):
+                images = self._tensor(inputs).requires_grad_()
+                with on_torch.backward_pass(kind, images) as mode:
+                    if self._values(images, query).requires_grad and mode.applies:
+                        found.add(kind.name)
         return found
 
     def digest(self) -> str:
@@ -141,15 +150,14 @@ class TorchSource(TensorSource):
         )
 
     def last_operation(self, inputs: np.ndarray, output: str) -> LastOperation:
-        images = self._tensor(inputs).requires_grad_()
-
         def describe(node: Any) -> tuple[str, list[Any]]:
             if getattr(node, "variable", None) is images:
                 return IMAGES, []
             before = [each for each, _ in node.next_functions if each is not None]
             return re.sub(r"Backward\d*$", "", type(node).__name__), before
 
-        with torch.enable_grad():
+        with _evaluating(self.module):
+            images = self._tensor(inputs).requires_grad_()
             last = self._outputs(images)[output].grad_fn
         return "unknown" if last is None else last_operation_of(last, describe)
 
@@ -159,24 +167,26 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _evaluating(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Inference mode without TensorFloat-32. A module from `torch.export` has no `eval`."""
-    with _in_use:
-        training = [part for part in module.modules() if part.training]
-        flags: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
-        coarse = [each for each in flags if torch.cuda.is_initialized() and each.allow_tf32]
-        try:
-            _set(training, "training", False)
-            _set(coarse, "allow_tf32", False)
-            yield module
-        finally:
-            _set(training, "training", True)
-            _set(coarse, "allow_tf32", True)
+def _evaluating(module: torch.nn.Module, records: bool = True) -> Iterator[None]:
+    """Out of training and in true float32, whatever the caller has set for itself.
 
-
-def _set(owners: list[Any], name: str, value: bool) -> None:
-    for owner in owners:
-        setattr(owner, name, value)
+    Args:
+        records: Whether gradients are wanted.
+    """
+    with _in_use, contextlib.ExitStack() as stack:
+        # A module from `torch.export` has no `eval`, and a frozen one no `training`.
+        changes = [
+            (m, "training", False) for m in module.modules() if getattr(m, "training", False)
+        ]
+        changes += [(k, "fp32_precision", "ieee") for k in _KERNELS if k.fp32_precision != "none"]
+        for owner, name, value in changes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(records))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 class _Activations(TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +47,42 @@ def backward_pass(kind: Gradient | None, images: torch.Tensor) -> Any:
     if isinstance(kind, SkipPreprocessing):
         return _SkipPreprocessing(images)
     return contextlib.nullcontext()
+
+
+class Recording(TorchFunctionMode):
+    """Records gradients through a module's `no_grad` blocks, and past its inference tensors."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        follows_images = any(each.grad_fn for each in _tensors([*args, *kwargs.values()]))
+        if follows_images:
+            is_in_place = re.match(
+                r"[^_]\w*_\b|__(setitem|i[a-z]+)__", getattr(func, "__name__", "")
+            )
+            # What PyTorch cannot record, such as a change of a weight, runs as it was written.
+            with contextlib.suppress(RuntimeError), torch.inference_mode(False):
+                kept = args[: bool(is_in_place)]
+                named = {name: _usual(each) for name, each in kwargs.items()}
+                return func(*kept, *map(_usual, args[len(kept) :]), **named)
+        elif torch.is_inference_mode_enabled():
+            with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.no_grad():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _usual(value: Any) -> Any:
+    """A backward pass cannot keep a tensor that was made in inference mode, but it can a copy."""
+    return value.clone() if isinstance(value, torch.Tensor) and value.is_inference() else value
 
 
 class _Mode(TorchFunctionMode):
