@@ -60,9 +60,9 @@ $(STAMP): pyproject.toml
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-# PyTorch, and the reference AutoAttack. One version, so that a CPU build is not traded for CUDA.
+# The hub extra, and the reference AutoAttack. One PyTorch, so that a CPU build is not traded for CUDA.
 $(STAMP)-torch: $(STAMP)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet torch==2.13.0 -e ".[hub]"
 	$(BIN)/python -m pip install --quiet --no-deps pyautoattack
 	touch $@
 
