@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from gbn_keras.evaluation.report import AttackResult
 
 _ATTACKS = {
-    "ShrinkingPGD": "Follows the gradient toward a wrong class",
+    "ShrinkingPGD": "Follows the gradient",
     "PGD": "Follows the gradient in steps of one size",
     "APGD": "Follows the gradient toward any mistake, and tunes its own steps",
-    "TargetedAPGD": "Aims at likely wrong classes in turn, and tunes its own steps",
+    "TargetedAPGD": "Follows the gradient, and tunes its own steps",
     "FAB": "Heads for the nearest border between classes",
     "FMN": "Looks for the smallest change that causes a mistake",
     "CarliniWagner": "Trades the size of the change against the mistake",
@@ -69,11 +69,14 @@ def line_on(settings_by_norm: list[list[dict[str, Any]]]) -> str:
     shared = {k: v for k, v in settings[0].items() if all(each[k] == v for each in settings)}
     gradients = {_name_of(each.get("gradient")) for each in settings}
     steps, restarts = shared.get("steps"), shared.get("restarts", 1)
+    ranks = shared.get("ranks") or range(shared.get("targets", 0))
     parts = [
         _ATTACKS[shared["attack"]],
         _STARTS.get(shared.get("start", "")),
         _GRADIENTS.get(gradients.pop()) if len(gradients) == 1 else None,
-        "aiming at unlikely classes" if min(shared.get("ranks") or [0]) > 0 else None,
+        f"aiming at up to {len(ranks)} {'unlikely' if min(ranks) else 'likely'} wrong classes"
+        if ranks
+        else None,
         f"in {steps:,} step{'s' if steps > 1 else ''}" if steps else None,
         f"in {shared['queries']:,} tries" if "queries" in shared else None,
         f"{restarts} times over" if restarts > 1 else None,

@@ -30,7 +30,6 @@ def template(name: str) -> jinja2.Template:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
-        lstrip_blocks=True,
     )
     environment.filters |= {
         "percent": "{:.1%}".format,
@@ -38,7 +37,7 @@ def template(name: str) -> jinja2.Template:
         "counted": lambda count, one, many="": (
             f"{count:,} {one if count == 1 else many or one + 's'}"
         ),
-        "roughly": lambda value: np.format_float_positional(value, 3, fractional=False, trim="-"),
+        "roughly": lambda value: np.format_float_positional(value, 2, fractional=False, trim="-"),
     }
     return environment.get_template(name)
 
