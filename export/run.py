@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gbn_cli.arguments import add_model_arguments, import_modules, preprocessing_of
+from gbn_cli.arguments import add_model_arguments
 from gbn_cli.commands import Parser, run_command
-from gbn_cli.loading import load_model
+from gbn_cli.loading import model_of
 from gbn_core.destination import require_free
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
@@ -28,11 +28,9 @@ def _export(arguments: argparse.Namespace) -> None:
             f"{arguments.model} is already an export. Only a Keras model can be exported: give a "
             "run folder, or a .keras or .h5 file."
         )
-    preprocessing = preprocessing_of(arguments)
-    import_modules(arguments.imports)
+    model = model_of(arguments)
     from gbn_keras.export.writing import export_as
 
-    model = load_model(arguments.model, preprocessing)
     # The SavedModel goes first, so that the ONNX file may be placed inside it.
     if arguments.saved_model:
         export_as("saved_model", model.function, arguments.saved_model, model.metadata)

@@ -11,22 +11,31 @@ from gbn_cli.commands import Parser
 from gbn_core.errors import InputError, brief
 from gbn_core.locating import FORMS
 from gbn_core.names import NORMS, SUITES
-from gbn_core.pixels import RESIZE_RULES
+from gbn_core.pixels import RESIZE_RULES, published_resize
 from gbn_core.preprocessing import RETURNS, Preprocessing
 
 PREPROCESSING_KEYS = tuple(field.name for field in dataclasses.fields(Preprocessing))
 
 
 def add_model_arguments(parser: Parser) -> None:
-    """Adds MODEL as `arguments.model`, `--import`, and the flags for its preprocessing."""
+    """Adds MODEL and the flags that say how to open and call it, for `loading.model_of`."""
+    parser.add_argument("model", metavar="MODEL", type=Path, help=FORMS)
     parser.add_argument(
-        "model",
-        metavar="MODEL",
+        "--classes",
+        metavar="FILE",
         type=Path,
-        help=f"{FORMS}; a SavedModel is a program, so open only ones that you trust",
+        help="a text file with a class on each line, in the order of the model's outputs",
+    )
+    parser.add_argument(
+        "--trust", action="store_true", help="open a model that may touch files or run code"
     )
     add_import_argument(parser)
     add_preprocessing_flags(parser)
+    parser.add_argument(
+        "--bgr",
+        action=argparse.BooleanOptionalAction,
+        help="the model takes blue, green and red; --mean and --std are then in that order",
+    )
 
 
 def add_preprocessing_flags(parser: Parser) -> None:
@@ -87,12 +96,22 @@ def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
         "evenly mixed",
     )
     parser.add_argument("--image-size", metavar="HxW", help="bring the images to this size")
+    add_resize_argument(parser)
+    parser.add_argument("--seed", type=int, metavar="N", help="fixes all that is random")
+
+
+def add_resize_argument(parser: argparse.ArgumentParser) -> None:
+    def rule(text: str) -> str:
+        if text not in RESIZE_RULES and not published_resize(text):
+            raise argparse.ArgumentTypeError(f"must be {', '.join(RESIZE_RULES)}; got {text}")
+        return text
+
     parser.add_argument(
         "--resize",
-        choices=RESIZE_RULES,
-        help="how an image of another shape is brought to that size; a model stores its rule",
+        type=rule,
+        metavar="|".join(RESIZE_RULES),
+        help="how an image of another shape is brought to size; a model stores its rule",
     )
-    parser.add_argument("--seed", type=int, metavar="N", help="fixes all that is random")
 
 
 def add_import_argument(parser: argparse.ArgumentParser) -> None:

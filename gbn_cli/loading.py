@@ -1,19 +1,23 @@
 """Opens a command's MODEL argument. An ONNX file is run without TensorFlow."""
 
+import argparse
 import dataclasses
 import functools
+import math
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from gbn_cli.arguments import import_modules, preprocessing_of
+from gbn_cli.class_file import read_classes
 from gbn_core.layout import declared_image_shape
-from gbn_core.locating import Kind, locate_model, naming_damage
+from gbn_core.locating import Kind, is_pretrained, locate_model, naming_damage
 from gbn_core.metadata import Metadata
 from gbn_core.predictor import Predictor
 from gbn_core.preprocessing import Preprocessing
 from gbn_core.source import Shape, Source
 
-BATCH_SIZE = 64
+BATCH_SIZE, MOST_VALUES = 64, 2**21
 _UNSTATED = Preprocessing()
 
 
@@ -35,6 +39,18 @@ class LoadedModel:
     source: Source
     preprocessing: Preprocessing
     opened: Any = None
+    is_packaged: bool = False
+
+    @property
+    def is_from_a_run(self) -> bool:
+        """Whether `gbn-train` made it, which always stores the resize rule."""
+        return self.metadata.is_stored and self.metadata.resize_rule is not None
+
+    @property
+    def states_preprocessing(self) -> bool:
+        """Whether its file settles what it takes. A uint8 input leaves the colour order open."""
+        is_implied = self.source.preprocessing.has_values and not self.source.takes_bytes
+        return self.metadata.is_stored or is_implied or hasattr(self.opened, "seen_shapes")
 
     @functools.cached_property
     def function(self) -> Any:
@@ -47,11 +63,24 @@ class LoadedModel:
         return WrappedModel(self.path if self.opened is None else self.opened, self.preprocessing)
 
     def predictor(self, image_shape: tuple[int, ...]) -> Predictor:
-        return Predictor.of(self.source, self.preprocessing, image_shape, BATCH_SIZE)
+        batch_size = min(max(MOST_VALUES // math.prod(image_shape), 1), BATCH_SIZE)
+        return Predictor.of(self.source, self.preprocessing, image_shape, batch_size)
 
 
-def load_model(path: str | PathLike[str], preprocessing: Preprocessing = _UNSTATED) -> LoadedModel:
-    kind, path = locate_model(path)
+def model_of(arguments: argparse.Namespace) -> LoadedModel:
+    """Opens what `add_model_arguments` has parsed. `--classes` replaces any stored names."""
+    names = read_classes(arguments.classes) if arguments.classes else None
+    preprocessing = preprocessing_of(arguments)
+    import_modules(arguments.imports)
+    model = load_model(arguments.model, preprocessing, arguments.trust)
+    metadata = dataclasses.replace(model.metadata, class_names=names or model.metadata.class_names)
+    return dataclasses.replace(model, metadata=metadata)
+
+
+def load_model(
+    path: str | PathLike[str], preprocessing: Preprocessing = _UNSTATED, trust: bool = False
+) -> LoadedModel:
+    is_packaged, (kind, path) = is_pretrained(path), locate_model(path)
     if kind == "onnx":
         from gbn_core.onnx_file import OnnxFile
 
@@ -66,7 +95,7 @@ def load_model(path: str | PathLike[str], preprocessing: Preprocessing = _UNSTAT
     from gbn_keras.calling.keras_file import classifier_in, describe, known_image_shape
     from gbn_keras.calling.wrapped import WrappedModel
 
-    opened, metadata = open_as(kind, path)
+    opened, metadata = open_as(kind, path, trust)
     if isinstance(opened, keras.Layer):
         opened, metadata = classifier_in(opened), describe(opened, metadata)[1]
     wrapped = WrappedModel(opened, preprocessing)
@@ -74,4 +103,6 @@ def load_model(path: str | PathLike[str], preprocessing: Preprocessing = _UNSTAT
     shape: Any = known_image_shape(wrapped)
     if preprocessing.channels_first is not None and None not in shape:
         metadata = dataclasses.replace(metadata, image_shape=shape)
-    return LoadedModel(kind, path, metadata, shape, source, wrapped.preprocessing, opened)
+    return LoadedModel(
+        kind, path, metadata, shape, source, wrapped.preprocessing, opened, is_packaged
+    )

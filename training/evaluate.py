@@ -5,23 +5,24 @@ import contextlib
 import inspect
 import json
 import math
+import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gbn_cli.arguments import (
     add_evaluation_flags,
     add_model_arguments,
     as_flags,
-    import_modules,
     preprocessing_of,
 )
 from gbn_cli.commands import Parser, run_command
-from gbn_cli.loading import LoadedModel, load_model
+from gbn_cli.loading import LoadedModel, load_model, model_of
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
-from gbn_core.locating import is_pretrained, locate_model
+from gbn_core.locating import locate_model
 from gbn_core.names import NORMS
 from gbn_core.preprocessing import Preprocessing
 from training import folders, requirements
@@ -36,7 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_evaluation_flags(parser)
     parser.epilog = "Defaults: the model's own radii, the standard suite, 1000 examples, seed 0."
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", required=True, help="for the report and the record"
+        "--out", type=Path, metavar="DIR", help="for the report and the record (report-MODEL-DATA)"
+    )
+    parser.add_argument(
+        "--black-box",
+        action="store_true",
+        help="go on although the model gives no gradients; the figures are then too high",
     )
     parser.add_argument(
         "--twin",
@@ -64,7 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="append",
         default=[],
         metavar="NAME=FRACTION",
-        help="exit with status 3 if clean, union or a norm's accuracy is lower; may be repeated",
+        help="exit with status 3 if clean, union or a norm's accuracy is lower or unsound; may be "
+        "repeated",
     )
     parser.add_argument("--save-examples", action="store_true", help="write adversarial.npz too")
     parser.add_argument(
@@ -80,6 +87,8 @@ def _run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--minutes must be a positive number; got {arguments.minutes:g}.")
     for path in filter(None, (arguments.model, arguments.twin, arguments.surrogate)):
         locate_model(path)
+    if arguments.twin and locate_model(arguments.twin)[0] != "keras":
+        raise InputError(f"{arguments.twin} is an export. Give the .keras file or the run folder.")
     config = arguments.model / "config.toml"
     run = read_recipe(config, has_run=True) if config.is_file() else None
     if arguments.data is None and run is None:
@@ -90,23 +99,28 @@ def _run(arguments: argparse.Namespace) -> None:
         defaults = overridden(defaults, {"data": run.data, **run.radii})
     settings = overridden(defaults, {name: getattr(arguments, name) for name in names})
 
-    cluster, folder = Cluster(), arguments.out
+    cluster, folder = Cluster(), arguments.out or _usual_folder(arguments.model, settings.data)
     with contextlib.ExitStack() as stack:
         if cluster.is_chief:
             if not stored.may_hold_an_evaluation(folder):
                 raise InputError(f"{folder} is not empty. Choose another --out.")
             stack.enter_context(folders.locked(folder))
-        import_modules(arguments.imports)
         with cluster.reporting_failures():
-            _evaluate(arguments, settings, run, cluster, began)
+            _evaluate(arguments, settings, run, folder, cluster, began)
         if cluster.is_chief and (report := stored.read_report(folder)):
             requirements.enforce(arguments.require, report)
+
+
+def _usual_folder(model: Path, data: str) -> Path:
+    names = (Path(name).resolve().stem for name in (model, data))
+    return Path(re.sub(r"[^\w.-]+", "-", "-".join(["report", *names])))
 
 
 def _evaluate(
     arguments: argparse.Namespace,
     settings: Recipe,
     run: Recipe | None,
+    folder: Path,
     cluster: Cluster,
     began: float,
 ) -> None:
@@ -114,31 +128,37 @@ def _evaluate(
     from gbn_keras.evaluation.evaluate import Task, usual_threat
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels
-    from training.data import describe_data, left_out_table, require_test
+    from training.audit import Audit
+    from training.data import describe_data, left_out_table
     from training.data.selection import attack_order
-    from training.model_data import data_for
+    from training.model_data import resize_rule_for
     from training.reporting.assessment import Assessment, images_of
-    from training.runs.assembly import keras_model
 
-    preprocessing, folder = preprocessing_of(arguments), arguments.out
     with cluster.scope():
-        model = load_model(arguments.model, preprocessing)
-        source = _helper(arguments.twin, preprocessing, keras_model)
-        surrogate = _helper(arguments.surrogate, preprocessing, load_model)
-        functions = [each and each.function for each in (model, source, surrogate)]
+        model = model_of(arguments)
     has_radii = run is not None or any(getattr(arguments, norm) for norm in NORMS)
     radii = settings.radii if has_radii else model.metadata.threat
     if not radii and not arguments.curves:
         raise InputError(
             f"{model.path} stores no radii. Add --l1, --l2 or --linf, such as --linf 8/255."
         )
-    own = [stored.data_rules(folder, run.data_rules if run else None)] if cluster.is_chief else []
-    rules = cluster.from_chief(bytes(own))[0]
-    data = data_for(
-        settings.data, settings.image_size, model, False, resize=arguments.resize, rules=rules
+    own = b""
+    if cluster.is_chief:
+        own = bytes([stored.data_rules(folder, run and run.data_rules), stored.finds_out(folder)])
+    rules, finds_out = cluster.from_chief(own)
+    audit = Audit.of(
+        model, settings.data, settings.image_size, arguments.resize, rules, bool(finds_out)
     )
-    require_test(data)
-    cluster.say(describe_data(data))
+    data, preprocessing = audit.data, preprocessing_of(arguments)
+    if audit.model is not model:
+        model, preprocessing = audit.model, audit.model.preprocessing
+    cluster.say("\n".join([*audit.findings, describe_data(data)]))
+    with cluster.scope():
+        source, surrogate = (
+            _helper(path, preprocessing, arguments.trust)
+            for path in (arguments.twin, arguments.surrogate)
+        )
+        functions = [each and each.function for each in (model, source, surrogate)]
     order = attack_order(data.test, rules)
     test = order.first(settings.examples)
     images, radii = images_of(test), radii or usual_threat(data.image_shape).radii
@@ -157,8 +177,16 @@ def _evaluate(
         eight_bit=arguments.eight_bit,
         minutes=arguments.minutes,
     )
-    classes = task.classifiers()[0].num_classes
-    labels = checked_labels(order.first().labels, len(data.test), classes)[: len(test)]
+    classifier, white_box = task.classifiers()
+    labels = checked_labels(order.first().labels, len(data.test), classifier.num_classes)
+    labels = labels[: len(test)]
+    is_attacked = settings.suite != "none" or arguments.curves
+    if is_attacked and not white_box.is_differentiable and not arguments.black_box:
+        raise InputError(
+            f"{arguments.model} gives no gradients: {white_box.obstacle}. Attacks without them are "
+            "weak, and their figures far too high. Give the model in another form, such as Keras "
+            "or PyTorch, or add --black-box to go on all the same."
+        )
 
     modules = [Path(inspect.getfile(sys.modules[name])) for name in arguments.imports]
     wanted = {
@@ -178,6 +206,8 @@ def _evaluate(
     }
     if rules > 1:
         wanted |= {"data_rules": rules, "test": stored.listing_digest(data.test)}
+    if finds_out:
+        wanted |= {"finds_out": True, "findings": audit.findings}
     wanted = json.loads(json.dumps(wanted))
     if cluster.is_chief:
         stored.claim(folder, wanted, lambda count: images.digest(labels[:count]))
@@ -191,9 +221,13 @@ def _evaluate(
     flags = as_flags(preprocessing) + [
         word for name in arguments.imports for word in ("--import", name)
     ]
-    flags += ["--resize", arguments.resize] if arguments.resize else []
+    if arguments.resize or data.resize_rule != resize_rule_for(model, None):
+        flags += ["--resize", data.resize_rule]
+    flags += ["--classes", str(arguments.classes)] if arguments.classes else []
+    switches = {"--trust": arguments.trust, "--black-box": arguments.black_box}
+    flags += [flag for flag, is_on in switches.items() if is_on]
     for flag, helper in {"twin": source, "surrogate": surrogate}.items():
-        flags += [f"--{flag}", str(_as_given(getattr(arguments, flag), helper))] if helper else []
+        flags += [f"--{flag}", str(getattr(arguments, flag))] if helper else []
 
     def on_start() -> None:
         stored.write(folder, wanted, is_finished=False)
@@ -209,29 +243,24 @@ def _evaluate(
         data=settings.data,
         dataset=data,
         order=order,
-        model_path=_as_given(arguments.model, model),
+        model_path=arguments.model,
         flags=flags,
+        findings=audit.findings,
         saves_examples=arguments.save_examples,
         minutes=arguments.minutes,
-    ).run(task, began=began, on_start=on_start)
+    ).run(task, audit.warnings, began=began, on_start=on_start)
     if cluster.is_chief:
         stored.write(folder, wanted, is_finished=True)
         print(folders.listing(folder))
 
 
-def _helper(
-    path: Path | None, stated: Preprocessing, load: Callable[..., LoadedModel]
-) -> LoadedModel | None:
-    """A source model or surrogate takes the model's scale and statistics, unless it is ours."""
+def _helper(path: Path | None, used: Preprocessing, trust: bool) -> LoadedModel | None:
+    """A source model or surrogate takes the model's pixels, unless its file states its own."""
     if path is None:
         return None
-    loaded, shared = load(path), Preprocessing(stated.scale, stated.mean, stated.std)
-    is_ours = loaded.metadata.is_stored or loaded.preprocessing.stated
-    return loaded if is_ours or not shared.stated else load(path, shared)
-
-
-def _as_given(argument: Path, model: LoadedModel) -> Path:
-    return argument if is_pretrained(argument) else model.path
+    loaded = load_model(path, trust=trust)
+    shared = Preprocessing(used.scale, used.mean, used.std, bgr=used.bgr)
+    return loaded if loaded.states_preprocessing else replace(loaded, preprocessing=shared)
 
 
 if __name__ == "__main__":

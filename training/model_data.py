@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +14,17 @@ from gbn_cli.loading import LoadedModel
 from gbn_core.errors import InputError
 from gbn_core.layout import square_image
 from gbn_core.migrations import DataRules, data_rules_for
-from gbn_core.pixels import STORED_RESIZE_RULES
+from gbn_core.pixels import is_resize_rule
 from gbn_core.source import Shape
 from training.data import Data, load_data
 from training.data.classes import placeholder_names
 from training.data.first_release.unseen import without_training_files
+from training.data.labelling import CLASSES_FILE
 from training.data.split import ImageShape
 
 
 def image_shape_for(model: LoadedModel) -> Shape:
-    if model.metadata.resize_rule not in (None, *STORED_RESIZE_RULES):
+    if model.metadata.resize_rule and not is_resize_rule(model.metadata.resize_rule):
         raise InputError(
             f"{model.path} resizes images by the rule {model.metadata.resize_rule}, which this "
             "release does not know. Upgrade gbn-keras."
@@ -61,6 +63,19 @@ def file_shape_for(model: LoadedModel, size: Sequence[int] | None) -> ImageShape
     return (*sides, channels or 3)
 
 
+def class_names_for(model: LoadedModel, num_classes: int) -> tuple[str, ...] | None:
+    """Its names, if it has any."""
+    names = model.metadata.class_names
+    if names and len(names) != num_classes:
+        is_one_short = len(names) == num_classes - 1
+        raise InputError(
+            f"{model.path} tells {num_classes:,} classes apart, and has {len(names):,} names. "
+            f"Give {CLASSES_FILE}"
+            f"{', and a line for a background class if it has one' if is_one_short else ''}."
+        )
+    return names
+
+
 def resize_rule_for(model: LoadedModel | None, resize: str | None) -> str:
     """The rule that was asked for, or else the model's own."""
     return resize or (model.metadata.resize_rule if model else None) or "crop"
@@ -75,11 +90,14 @@ def data_for(
     resize: str | None = None,
     rules: int = DataRules.CURRENT,
     own_classes: bool = False,
+    **options: Any,
 ) -> Data:
-    """With `own_classes`, data of other classes than the model's keeps its own, for fine-tuning."""
-    load = functools.partial(
-        load_data, source, need_train=need_train, resize=resize_rule_for(model, resize), rules=rules
-    )
+    """With `own_classes`, data of other classes than the model's keeps its own, for fine-tuning.
+
+    `options` are for `load_data`.
+    """
+    options |= {"need_train": need_train, "resize": resize_rule_for(model, resize), "rules": rules}
+    load = functools.partial(load_data, source, **options)
     if model is None:
         return load((size[0], size[1]) if size else None)
     known = model.metadata.class_names
@@ -92,7 +110,11 @@ def data_for(
     if _flat_values(model) not in (None, math.prod(data.image_shape)):
         height, width, channels = file_shape_for(model, size)
         data = load((height, width), channels=channels)
-    if rules == DataRules.FIRST_SPLIT and data.test.names is not None:
+    if (
+        rules == DataRules.FIRST_SPLIT
+        and data.test.names is not None
+        and options.get("split", True)
+    ):
         with contextlib.suppress(InputError):  # Then that release cannot have trained on it.
             first = load(data.image_shape[:2], rules=DataRules.FIRST_RELEASE)
             data = without_training_files(data, first.test)

@@ -15,7 +15,7 @@ from gbn_cli.loading import LoadedModel, load_model
 from gbn_core.destination import require_free, staged
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
-from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES
+from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES, check_pixels
 from gbn_core.predictor import describe_guesses
 from training.cells import csv_text, one_line
 from training.recipes import Recipe, overridden
@@ -102,7 +102,7 @@ def _answers(
 
     from training.data import read_image
     from training.data.decoding import mode_for
-    from training.data.limits import check_memory, check_pixels
+    from training.data.limits import check_memory
     from training.data.survey import depth_of
     from training.data.threads import in_threads
     from training.model_data import file_shape_for, resize_rule_for

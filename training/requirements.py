@@ -36,13 +36,26 @@ def require_measurable(wanted: list[tuple[str, float]], norms: Any, is_attacked:
 
 
 def enforce(wanted: list[tuple[str, float]], report: dict[str, Any]) -> None:
-    """An image that time left without any attack does not help to pass."""
-    unproven, unmet = report["unattacked"], []
+    """No figure passes if it may be far too high, or if the model is of no use."""
+    unmet = []
     for name, least in wanted:
         share = report["norms"][name]["accuracy"] if name in NORMS else report[name]
-        count = round(share * report["examples"]) - (0 if name == "clean" else unproven)
-        if (shown := max(count, 0) / report["examples"]) < least:
-            unmet.append(f"{name} is {shown:.4g}, below the required {least:g}")
+        if share < least:
+            unmet.append(f"{name} is {share:.4g}, below the required {least:g}")
+    if wanted and (doubt := _doubt(report)):
+        unmet.append(f"--require passes no figure of this report, because {doubt}")
     if unmet:
-        reason = f", without the {unproven} images that were not attacked" if unproven else ""
-        raise Failure(f"{'; '.join(unmet)}{reason}.", UNMET)
+        raise Failure(f"{'; '.join(unmet)}.", UNMET)
+
+
+def _doubt(report: dict[str, Any]) -> str | None:
+    if report["names_one_class"]:
+        return "the model names one class for nearly everything"
+    if any(each["lacking"] == "time" for each in report["untried"]):
+        count = report["unattacked"]
+        never = f", with {count} images that were not attacked" if count else ""
+        return f"time ran out{never}. Repeat the command to go on"
+    # Only --black-box lets a model without gradients get this far.
+    if not report["is_complete"] and not report["is_black_box"]:
+        return "some attacks of the suite could not run, as its warnings explain"
+    return None

@@ -29,7 +29,7 @@ from gbn_keras.layers.routing import routing
 
 STABILITY_EXAMPLES, MOST_GRADIENTS = 32, 1024
 PROBED_EXAMPLES = 64
-NEARLY_ALL, FEWEST_OF_OTHER_CLASSES = 0.9, 3
+NEARLY_ALL, FEWEST_OF_OTHER_CLASSES, FEWEST_OF_ONE_ANSWER = 0.9, 3, 4
 MASKING = "This is a sign of gradient masking: stronger attacks may lower the figures further."
 
 
@@ -72,15 +72,16 @@ def clean_warnings(clean: CleanResult, num_classes: int, is_just_trained: bool) 
             "(--scale, --mean, --std). Check the order of the classes too."
         )
         warnings.append(f"Clean accuracy is {clean.accuracy:.0%}, near chance. {advice}")
-    return warnings + _one_class_warnings(clean)
+    return warnings + one_class_warnings(clean)
 
 
-def _one_class_warnings(clean: CleanResult) -> list[str]:
+def one_class_warnings(clean: CleanResult) -> list[str]:
     """Looks at the other classes' images, since a good model also names a common class often."""
     answers, counts = np.unique(clean.predicted, return_counts=True)
     favourite = answers[counts.argmax()]
     of_others = clean.predicted[clean.classified_labels != favourite] == favourite
-    if favourite < 0 or len(of_others) < FEWEST_OF_OTHER_CLASSES:
+    is_constant = len(answers) == 1 and counts.sum() >= FEWEST_OF_ONE_ANSWER
+    if favourite < 0 or len(of_others) < (1 if is_constant else FEWEST_OF_OTHER_CLASSES):
         return []
     if min(of_others.mean(), counts.max() / counts.sum()) < NEARLY_ALL:
         return []

@@ -180,6 +180,7 @@ class Task:
             return dataclasses.replace(
                 report,
                 test=clean if self.test else None,
+                names_one_class=bool(diagnosis.one_class_warnings(clean)),
                 notes=[*clean_pass.notes(), *report.notes],
             )
 
@@ -189,7 +190,8 @@ class Task:
 
         def built(model: Any, surrogate: Classifier | None = None) -> Classifier:
             found = classifier_of(model, sample, self.batch_size)
-            return found.replace(is_eight_bit=bool(self.eight_bit), surrogate=surrogate)
+            is_eight_bit = found.is_eight_bit or bool(self.eight_bit)
+            return found.replace(is_eight_bit=is_eight_bit, surrogate=surrogate)
 
         surrogate = None if self.surrogate is None else built(self.surrogate)
         classifier = built(self.model, surrogate)

@@ -9,13 +9,14 @@ import numpy as np
 
 from gbn_core.errors import InputError
 from gbn_core.migrations import DataRules
-from gbn_core.pixels import ROUNDING
-from training.data.classes import number_classes, placeholder_names
+from gbn_core.pixels import ROUNDING, check_pixels
+from training.data.classes import placeholder_names
 from training.data.copies import number_images, with_honest_test
-from training.data.limits import MAX_CLASSES, check_memory, check_pixels
+from training.data.labelling import match_numbers, number_classes
+from training.data.limits import MAX_CLASSES, check_memory
 from training.data.request import Request
 from training.data.resizing import resize_array
-from training.data.split import Data, ImageShape, Split, to_sixteen_bits, to_unit_range
+from training.data.split import Data, ImageShape, Reader, Split, to_sixteen_bits, to_unit_range
 
 _MOST_COLOUR_CHANNELS = 4
 
@@ -58,13 +59,20 @@ def data_from_arrays(
         )
 
     count = max(one_hot_width, 1 + train.labels.max(initial=0), 1 + test.labels.max())
-    class_names, labels = _classes(request, tuple(names) or placeholder_names(count))
+    found = tuple(names) or placeholder_names(count)
+    if request.class_names and found == placeholder_names(len(found)):
+        present = np.union1d(train.labels, test.labels)
+        labelling = match_numbers(request.source, present, request.class_names)
+    else:
+        labelling = number_classes(request, found)
+    labels = labelling.of(found)
     if image_shape != stored_shape:
         check_memory(image_shape, len(train.images) + len(test.images))
     data = Data(
         train=_split(train.images, labels[train.labels], image_shape, request.resize),
         test=_split(test.images, labels[test.labels], image_shape, request.resize),
-        class_names=class_names,
+        class_names=labelling.names,
+        labelling=labelling,
         image_shape=image_shape,
         resize_rule=request.resize,
         layout=layout,
@@ -79,9 +87,7 @@ def data_from_arrays(
         train=replace(data.train, identities=identities[: len(data.train)]),
         test=replace(data.test, identities=identities[len(data.train) :]),
     )
-    return with_honest_test(
-        data, request.source, "x_train[{}]".format, "x_test[{}]".format, is_our_split=False
-    )
+    return with_honest_test(data, request.source, "x_train[{}]".format, "x_test[{}]".format)
 
 
 def _fingerprints(*parts: np.ndarray) -> Iterator[bytes]:
@@ -92,29 +98,17 @@ def _fingerprints(*parts: np.ndarray) -> Iterator[bytes]:
             yield hashlib.sha256(levels.tobytes()).digest()
 
 
-def _classes(request: Request, found: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray]:
-    known = request.class_names
-    if known is None or found != placeholder_names(len(found)):
-        class_names, labels = number_classes(request, found)
-        return class_names, np.array(labels, np.int32)
-    # Bare numbers are the model's own labels, whatever it calls them.
-    if len(found) > len(known):
-        raise InputError(
-            f"{request.source} has labels up to {len(found) - 1}, and the model has {len(known)} "
-            f"classes. Use data whose labels run from 0 to {len(known) - 1}."
-        )
-    return known, np.arange(len(found), dtype=np.int32)
-
-
 def _split(images: np.ndarray, labels: np.ndarray, image_shape: ImageShape, rule: str) -> Split:
-    def read(positions: np.ndarray) -> np.ndarray:
+    def reader_for(rule: str) -> Reader:
         if images.shape[1:] == image_shape:
-            return images[positions]
-        return np.stack(
+            return images.__getitem__
+        return lambda positions: np.stack(
             [resize_array(images[position], image_shape, rule) for position in positions]
         )
 
-    return Split(read, np.arange(len(labels)), labels, image_shape)
+    return Split(
+        reader_for(rule), np.arange(len(labels)), labels, image_shape, reader_for=reader_for
+    )
 
 
 def _checked(arrays: Arrays, part: str, source: str) -> Arrays:

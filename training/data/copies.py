@@ -19,9 +19,7 @@ def number_images(fingerprints: Iterable[Hashable]) -> np.ndarray:
     return np.fromiter((numbers.setdefault(each, len(numbers)) for each in fingerprints), np.int64)
 
 
-def with_honest_test(
-    data: Data, source: str, train_name: Namer, test_name: Namer, *, is_our_split: bool
-) -> Data:
+def with_honest_test(data: Data, source: str, train_name: Namer, test_name: Namer) -> Data:
     """Leaves out the test images that have a copy in training, and says what copies there are.
 
     In a split of our own making, each test image also counts once. The namers take positions.
@@ -39,7 +37,7 @@ def with_honest_test(
             f"Test images with a copy among the training images: {is_leaked.sum():,} of "
             f"{len(test):,}. They are left out of the test."
         )
-    if is_our_split:
+    if data.is_our_split:
         dropped[COPY_OF_TEST] = is_repeat
     elif is_repeat.any():
         notes.append(f"Test images that repeat another, and are kept: {is_repeat.sum():,}.")

@@ -11,9 +11,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as OpenImage
 
 from gbn_core.errors import InputError
-from gbn_core.pixels import FULL_DECODE_CROP
+from gbn_core.pixels import FULL_DECODE_CROP, MAX_PIXELS, check_pixels, published_resize
 from training.data import bit_depths, resizing
-from training.data.limits import MAX_PIXELS, check_pixels
 from training.data.pillow_settings import allowing_photos
 from training.data.split import ImageShape, to_unit_range
 
@@ -150,6 +149,7 @@ def show(image: OpenImage, rendering: Rendering, may_draft: bool = True) -> Show
     """Decodes an open image, a large JPEG no more finely than `rendering` needs."""
     size, needed_depth = image.size, None
     decoded: Image.Image = image
+    may_draft = may_draft and not published_resize(rendering.rule)
     if rendering.rule == FULL_DECODE_CROP:
         if bit_depths.is_deep_grey(image):
             decoded, needed_depth = bit_depths.from_full_range(image)

@@ -1,13 +1,11 @@
 """Says what was found in a data set, and what was left out."""
 
-import csv
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
-from training.cells import as_cell
+from training.cells import csv_text, one_line
 from training.data.resizing import describe_resize
 from training.data.split import Data
 
@@ -25,12 +23,8 @@ def describe_data(data: Data) -> str:
 
 def left_out_table(data: Data) -> str:
     """Returns a CSV of everything that was left out, and why."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["file", "reason"])
-    for row in sorted(data.left_out.items()):
-        writer.writerow([as_cell(_printable(cell)) for cell in row])
-    return text.getvalue()
+    rows = [map(one_line, row) for row in sorted(data.left_out.items())]
+    return csv_text([("file", "reason"), *rows])
 
 
 def _classes(data: Data) -> list[str]:
@@ -38,10 +32,10 @@ def _classes(data: Data) -> list[str]:
     splits = {"training": data.train, "test": data.test} if len(data.train) else {"test": data.test}
     sizes = np.stack([np.bincount(split.labels, minlength=count) for split in splits.values()], 1)
     totals = " and ".join(f"{len(split):,} {side}" for side, split in splits.items())
-    # Classes that only the model knows come last, so that they hide none of the data's.
-    order = np.argsort(~sizes.any(axis=1), kind="stable")
+    order = np.flatnonzero(sizes.any(axis=1))
     shown, others = order[:_CLASSES_SHOWN], order[_CLASSES_SHOWN:]
-    lines = [f"{totals} images in {count:,} {'class' if count == 1 else 'classes'}:"]
+    part = f"{len(order):,} of " if len(order) < count else ""
+    lines = [f"{totals} images in {part}{count:,} {'class' if count == 1 else 'classes'}:"]
     for label in shown:
         counts = ", ".join(f"{n:,} {side}" for n, side in zip(sizes[label], splits, strict=True))
         lines.append(f"  {_shortened(data.class_names[label])}: {counts}")
@@ -58,7 +52,7 @@ def _left_out(data: Data) -> list[str]:
         by_reason[reason].append(name)
     groups = sorted(by_reason.items(), key=lambda group: -len(group[1]))
     lines = [
-        f"Left out, {_printable(reason)} ({len(names):,}): {_listed(names)}"
+        f"Left out, {one_line(reason)} ({len(names):,}): {_listed(names)}"
         for reason, names in groups[:_REASONS_SHOWN]
     ]
     if others := [name for _, names in groups[_REASONS_SHOWN:] for name in names]:
@@ -72,9 +66,4 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _shortened(name: str) -> str:
-    return _printable(name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}")
-
-
-def _printable(text: str) -> str:
-    """Escapes control characters, and the bytes of a file name that are not UTF-8."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return one_line(name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}")

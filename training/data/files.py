@@ -10,16 +10,17 @@ from gbn_core.errors import InputError
 from gbn_core.migrations import DataRules
 from gbn_core.pixels import FULL_DECODE_CROP
 from training.data.bit_depths import DEPTHS, common_depth
-from training.data.classes import number_classes, sorted_names
+from training.data.classes import sorted_names
 from training.data.copies import number_images, with_honest_test
 from training.data.decoding import IMAGE_SUFFIXES, Rendering
 from training.data.file_trees import FileTree
 from training.data.first_release.survey import first_survey
+from training.data.labelling import number_classes
 from training.data.limits import check_memory
 from training.data.ordering import choose_test, composed, name_hashes
 from training.data.request import Request
 from training.data.scan import Scan
-from training.data.split import Data, Split
+from training.data.split import Data, Reader, Split
 from training.data.survey import survey
 
 _MOST_SKIPPED_PERCENT = 1
@@ -66,9 +67,8 @@ def data_from_files(
     """If `test` is empty, a part of `train` becomes the test split."""
     folders = {*train.classes.values(), *test.classes.values()}
     found = sorted_names(map(composed, folders))
-    class_names, numbers = number_classes(request, found)
-    label_by_name = dict(zip(found, numbers, strict=True))
-    files = _in_order(train, test, {name: label_by_name[composed(name)] for name in folders})
+    labelling = number_classes(request, found)
+    files = _in_order(train, test, {name: labelling.labels[composed(name)] for name in folders})
 
     is_test = files.is_test_by_name()
     if not is_test.any():
@@ -93,15 +93,20 @@ def data_from_files(
         identities = number_images(fingerprints.get(at, at) for at in range(len(files.names)))
         sides = _sides(request, files, np.array(sorted(scan.seen)), identities)
 
+    def reader_for(rule: str) -> Reader:
+        return Scan(tree, files.names, scan.rendering._replace(rule=rule)).read
+
     shape = scan.rendering.shape
     training, testing = (
-        Split(scan.read, side, files.labels[side], shape, files.names, identities) for side in sides
+        Split(scan.read, side, files.labels[side], shape, files.names, identities, reader_for)
+        for side in sides
     )
     damaged = {files.names[position]: "damaged or unreadable" for position in scan.faults}
     data = Data(
         train=training,
         test=testing,
-        class_names=class_names,
+        class_names=labelling.names,
+        labelling=labelling,
         image_shape=shape,
         resize_rule=request.resize,
         resized="Image files",
@@ -109,12 +114,11 @@ def data_from_files(
         left_out={**(left_out or {}), **damaged},
         notes=_describe_depth(scan),
         bit_depth=scan.rendering.bit_depth,
+        is_our_split=not files.has_own_test,
     )
     if identities is not None:
         name = files.names.item
-        data = with_honest_test(
-            data, request.source, name, name, is_our_split=not files.has_own_test
-        )
+        data = with_honest_test(data, request.source, name, name)
     return data if request.need_train else replace(data, train=training.take([]))
 
 

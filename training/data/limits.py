@@ -11,7 +11,6 @@ from gbn_core.errors import InputError
 
 GIB = 2**30
 
-MAX_PIXELS = 256_000_000
 MAX_CLASSES = 100_000
 MAX_ARRAY_BYTES = 32 * GIB
 MAX_ARCHIVE_BYTES = 256 * GIB
@@ -56,14 +55,6 @@ def _cgroup_statistic(folder: Path, name: str) -> int:
     file = folder / "memory.stat"
     lines = file.read_text().splitlines() if file.exists() else []
     return int(dict(map(str.split, lines)).get(name, 0))
-
-
-def check_pixels(name: str, height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise InputError(
-            f"{name} is {height}x{width}, past the limit of {MAX_PIXELS:,} pixels an image. "
-            "Scale it down."
-        )
 
 
 def check_memory(image_shape: tuple[int, int, int], count: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from training.data.limits import MAX_PIXELS
+from gbn_core.pixels import MAX_PIXELS
 
 _lock = threading.Lock()
 _open_files = 0

@@ -23,6 +23,7 @@ class Request:
     resize: str = "crop"
     rules: int = DataRules.CURRENT
     bit_depth: int | None = None
+    split: bool = True
 
     def size_for(self, stored: ImageShape, default: tuple[int, int]) -> tuple[int, int]:
         """The size to bring images to, of which most are `stored` in that shape."""

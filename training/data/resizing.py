@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from gbn_core.errors import InputError
-from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES, STORED_RESIZE_RULES
+from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES, is_resize_rule, published_resize
 from training.data.request import Request
 from training.data.split import Data, ImageShape
 
@@ -22,11 +22,13 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def check_rule(rule: str) -> None:
-    if rule not in STORED_RESIZE_RULES:
+    if not is_resize_rule(rule):
         raise InputError(f"There is no resize rule {rule!r}. Use {', '.join(RESIZE_RULES)}.")
 
 
 def resize(image: Image.Image, height: int, width: int, rule: str) -> Image.Image:
+    if published := published_resize(rule):
+        return published.apply(image, height, width)
     if image.size == (width, height):
         return image
     if rule == "stretch":
@@ -72,10 +74,9 @@ def describe_resize(data: Data) -> str | None:
         return None
     height, width, channels = data.image_shape
     colour = {1: "greyscale", 3: "RGB"}.get(channels, f"with {channels} channels")
-    return (
-        f"{data.resized} are brought to {height}x{width} {colour}: "
-        f"{_DESCRIPTIONS[data.resize_rule]} ({data.resize_rule})."
-    )
+    published = published_resize(data.resize_rule)
+    how = published.description if published else _DESCRIPTIONS[data.resize_rule]
+    return f"{data.resized} are brought to {height}x{width} {colour}: {how} ({data.resize_rule})."
 
 
 def _to_grey(pixels: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from gbn_core.errors import InputError
 
 ImageShape = tuple[int, int, int]
+Reader = Callable[[np.ndarray], np.ndarray]
 Indices = Sequence[int] | np.ndarray | slice
 
 _VALUES_DIGESTED_AT_ONCE = 2**22
@@ -21,15 +22,16 @@ class Split:
 
     `read` maps some of `positions` to their images, as uint8 or as floats in [0, 1]. `names`
     holds the file at each position, if they come from files. `identities` holds a number at each
-    position, which identical images share.
+    position, which identical images share. `reader_for` gives `read` under another resize rule.
     """
 
-    read: Callable[[np.ndarray], np.ndarray]
+    read: Reader
     positions: np.ndarray
     labels: np.ndarray
     image_shape: ImageShape
     names: np.ndarray | None = None
     identities: np.ndarray | None = None
+    reader_for: Callable[[str], Reader] | None = None
 
     def image_numbers(self) -> np.ndarray:
         """A number for each example, the same for identical images."""
@@ -57,6 +59,28 @@ class Split:
         index = _as_index(indices)
         return replace(self, positions=self.positions[index], labels=self.labels[index])
 
+    def resized_by(self, rule: str) -> "Split":
+        return replace(self, read=self.reader_for(rule)) if self.reader_for else self
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How the classes of the data became labels.
+
+    Attributes:
+        names: For each label.
+        labels: By the name that a class has in the data.
+        basis: What they were matched by.
+    """
+
+    names: tuple[str, ...]
+    labels: dict[str, int]
+    basis: str
+
+    def of(self, classes: Sequence[str]) -> np.ndarray:
+        """Their labels, with -1 for a class that has no images."""
+        return np.array([self.labels.get(name, -1) for name in classes], np.int32)
+
 
 @dataclass(frozen=True)
 class Data:
@@ -69,6 +93,7 @@ class Data:
         notes: Sentences on copies and bit depths.
         test_fault: Why `test` can give no true figure, and the remedy, if that is so.
         bit_depth: How many bits the values of its 16-bit files use, if it has such files.
+        is_our_split: Whether the test images are files that were set aside by their names.
     """
 
     train: Split
@@ -76,12 +101,14 @@ class Data:
     class_names: tuple[str, ...]
     image_shape: ImageShape
     resize_rule: str
+    labelling: Labelling
     resized: str | None = None
     layout: str = ""
     left_out: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     test_fault: str | None = None
     bit_depth: int | None = None
+    is_our_split: bool = False
 
 
 def require_test(data: Data) -> None:

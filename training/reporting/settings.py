@@ -74,6 +74,12 @@ def data_rules(folder: Path, of_run: int | None) -> int:
     return int(rules.CURRENT)
 
 
+def finds_out(folder: Path) -> bool:
+    """Work that was begun without a search for its preprocessing keeps its images and that."""
+    stored = _read_json(folder / SETTINGS)
+    return not (folder / _RECORD).is_file() if stored is None else "finds_out" in stored
+
+
 def is_finished(folder: Path, wanted: dict[str, Any]) -> bool:
     """Whether the folder has the report that these settings would give."""
     report = read_report(folder)

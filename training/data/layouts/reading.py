@@ -54,6 +54,8 @@ def data_from_reading(request: Request, tree: FileTree, reading: Reading) -> Dat
             reading.reasons[name] = NO_LABEL
     train = next((part for part in reading.parts if part.role == "train"), None)
     test = _test_part(request, reading, train)
+    if test is None and not request.split:
+        train, test = None, train
     listings = [part.listing if part else Listing("") for part in (train, test)]
     if not any(listing.classes for listing in listings):
         raise InputError(

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from gbn_core.errors import InputError
 from gbn_core.migrations import DataRules, data_rules_for
-from gbn_core.pixels import FULL_DECODE_CROP
+from gbn_core.pixels import FULL_DECODE_CROP, check_pixels
 from training.data.first_release import folders as first_release_folders
-from training.data.limits import check_pixels
 from training.data.request import Request
 from training.data.resizing import check_rule
 from training.data.sources import (
@@ -46,6 +45,7 @@ def load_data(
     resize: str = "crop",
     rules: int = DataRules.CURRENT,
     bit_depth: int | None = None,
+    split: bool = True,
 ) -> Data:
     """Opens and checks a data set, and raises `InputError` for anything wrong with it.
 
@@ -62,6 +62,7 @@ def load_data(
         resize: `crop`, `stretch` or `pad`, or the rule that a model stores.
         rules: A `DataRules`. The older ones serve the runs and models of the first release.
         bit_depth: How many bits the values of 16-bit files use. By default the files decide.
+        split: If false, a source without a test split is all test images.
     """
     if not source:
         raise InputError("The data source is empty. Pass `mnist-sample`, a path or a name.")
@@ -83,6 +84,7 @@ def load_data(
         resize,
         data_rules_for(rules, resize),
         bit_depth,
+        split,
     )
     for candidate in SOURCES:
         if candidate.accepts(request):

@@ -46,7 +46,7 @@ def load(request: Request) -> Data:
     if not builder.is_prepared():
         _prepare(builder, request.source)
 
-    test_split = _test_split(builder, request.source)
+    test_split = _test_split(builder, request.source) or (None if request.split else "train")
     # Images of mixed sizes are resized as they are read, since they must fit one array.
     shape = _common_shape(request, builder) if None in image.shape else None
     splits = {"train", test_split or "train"} if request.need_train else {test_split or "train"}
@@ -61,7 +61,7 @@ def load(request: Request) -> Data:
     if test_split is None:
         test_split = "test"
         arrays["train"], arrays["test"] = _set_test_aside(arrays["train"])
-    train = arrays["train"] if request.need_train else None
+    train = arrays["train"] if request.need_train and test_split != "train" else None
     data = data_from_arrays(
         request,
         train,
@@ -70,7 +70,9 @@ def load(request: Request) -> Data:
         layout=f"TensorFlow Datasets: test images from {tested}.",
         left_out=dict.fromkeys(unused, "a split that is unlabelled or not needed"),
     )
-    return replace(data, resized="Images of mixed sizes") if shape else data
+    if shape is None:
+        return data
+    return replace(data, resized="Images of mixed sizes", test=replace(data.test, reader_for=None))
 
 
 def _builder(name: str) -> Any:
