@@ -20,6 +20,7 @@ WHOLE_IMAGE = "stretch"
 FULL_DECODE_CROP = "center-crop-bilinear"
 STORED_RESIZE_RULES = (*RESIZE_RULES, FULL_DECODE_CROP)
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
+_MOST_SCALED = 100  # times the pixels that are kept
 
 
 class PublishedResize(NamedTuple):
@@ -57,14 +58,18 @@ class PublishedResize(NamedTuple):
             )
         whole = round if self.centring == "round" else int
         left, top = whole((across - width) / 2), whole((down - height) / 2)
-        # Scaling all of a long strip before cutting it could fill the memory.
+        resampling = Resampling[self.interpolation.upper()]
+        if across * down <= _MOST_SCALED * width * height:
+            scaled = image.resize((across, down), resampling)
+            return scaled.crop((left, top, left + width, top + height))
+        # All of a long strip could fill the memory. This differs only in rounding.
         box = (
             left * image.width / across,
             top * image.height / down,
             (left + width) * image.width / across,
             (top + height) * image.height / down,
         )
-        return image.resize((width, height), Resampling[self.interpolation.upper()], box)
+        return image.resize((width, height), resampling, box)
 
 
 def published_resize(rule: str) -> PublishedResize | None:

@@ -117,3 +117,10 @@ def test_a_model_by_name():
         pytest.skip("The model hub is out of reach.")
     assert metadata.resize_rule == "crop:0.875:bicubic:floor"
     assert wrapped.class_names[1] == "goldfish, Carassius auratus"
+
+
+def test_a_long_strip_is_cut_without_scaling_all_of_it():
+    strip = np.zeros((2, 4_000_000), "uint8")
+    strip[:, 1_999_990:2_000_010] = 200
+    found = published_resize("crop:0.875:bicubic:floor").apply(Image.fromarray(strip), 224, 224)
+    np.testing.assert_array_equal(found, np.full((224, 224), 200))
