@@ -10,11 +10,9 @@ import keras
 
 from gbn_core.destination import staged
 from gbn_core.errors import InputError
-from gbn_core.layout import declared_image_shape
 from gbn_core.metadata import FILE_NAME, Metadata
 from gbn_core.source import Shape
-from gbn_keras.calling.keras_model import KerasSource, first_shape
-from gbn_keras.calling.wrapped import WrappedModel, parts_of
+from gbn_keras.calling.wrapped import WrappedModel, image_shape_of
 from gbn_keras.layers.inspection import gated_layers
 
 
@@ -42,7 +40,7 @@ def describe(model: Any, metadata: Metadata) -> tuple[keras.Model, Metadata]:
     if not inner.built:
         raise InputError(f"{inner.name} is not built. Call it on a batch of images first.")
     threat = None if classifier is model else getattr(getattr(model, "threat", None), "radii", None)
-    shape: Any = known_image_shape(classifier)
+    shape: Any = image_shape_of(classifier, as_built=True) or (None,) * 3
     names = classifier.class_names if isinstance(classifier, WrappedModel) else None
     gatings = {layer.gating for layer in gated_layers(classifier)}
     return classifier, dataclasses.replace(
@@ -55,14 +53,7 @@ def describe(model: Any, metadata: Metadata) -> tuple[keras.Model, Metadata]:
 
 
 def known_image_shape(classifier: keras.Model) -> Shape:
-    """`(height, width, channels)`, with None where it takes any size, or does not tell."""
-    source, preprocessing = parts_of(classifier)
-    if isinstance(source, KerasSource) and not getattr(source.model, "inputs", None):
-        # A subclassed model knows only the shape that it was first called on.
-        source = KerasSource(source.model)
-        source.input_shape = first_shape(source.model)
-    seen = [shape for shape in getattr(classifier, "seen_shapes", ()) if len(shape) == 3]
-    return declared_image_shape(source, preprocessing.channels_first) or [*seen, (None,) * 3][0]
+    return image_shape_of(classifier, as_built=True) or (None,) * 3
 
 
 def save_keras(classifier: Any, path: str | PathLike[str], metadata: Metadata) -> Path:

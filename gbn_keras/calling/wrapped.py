@@ -22,7 +22,7 @@ from gbn_keras.backend import Tensor
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.files import open_as
 from gbn_keras.calling.functions import FunctionSource
-from gbn_keras.calling.keras_model import SIDE_FOR_ANY_SIZE, KerasSource
+from gbn_keras.calling.keras_model import SIDE_FOR_ANY_SIZE, KerasSource, first_shape
 from gbn_keras.calling.measuring import measuring
 from gbn_keras.calling.source import TensorSource
 from gbn_keras.inputs import checked_images, unit_range
@@ -235,10 +235,18 @@ def parts_of(model: Any) -> tuple[TensorSource, Preprocessing]:
     return _source(model), Preprocessing()
 
 
-def image_shape_of(model: Any) -> Shape | None:
-    """`(height, width, channels)`, with None for any size; None if the model does not tell."""
+def image_shape_of(model: Any, as_built: bool = False) -> Shape | None:
+    """`(height, width, channels)`, with None for any size; None if the model does not tell.
+
+    Args:
+        as_built: Whether a model that declares no input goes by the shape it was first called on.
+    """
     source, preprocessing = parts_of(model)
-    return declared_image_shape(source, preprocessing.channels_first)
+    if as_built and isinstance(source, KerasSource) and not getattr(source.model, "inputs", None):
+        source = KerasSource(source.model)
+        source.input_shape = first_shape(source.model)
+    seen = [shape for shape in getattr(model, "seen_shapes", ()) if as_built and len(shape) == 3]
+    return declared_image_shape(source, preprocessing.channels_first) or next(iter(seen), None)
 
 
 def images_for(model: Any, images: Any) -> np.ndarray:
