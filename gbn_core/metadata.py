@@ -14,6 +14,8 @@ from gbn_core.migrations import require_known_format
 
 FORMAT = 1
 FORMAT_KEY = "gbn_keras_format"
+# In an ONNX file: for each gated layer, the names of its branch weights and its gate's logits.
+GATES_KEY = "gbn_keras_gates"
 FILE_NAME = "gbn_keras.json"
 # TensorFlow sets this folder aside for other programs' files.
 SAVED_MODEL_FILE = Path("assets.extra", FILE_NAME)
@@ -81,6 +83,12 @@ class Metadata:
         with _reading(source):
             ours = {key: json.loads(properties[key]) for key in keys if key in properties}
         return cls.from_json(json.dumps(ours), source)
+
+
+def marked_gates(properties: Mapping[str, str], source: Path) -> list[tuple[str, str]]:
+    with _reading(source):
+        pairs = json.loads(properties.get(GATES_KEY, "[]"))
+        return [(str(weights), str(logits)) for weights, logits in pairs]
 
 
 @contextlib.contextmanager

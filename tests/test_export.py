@@ -96,7 +96,8 @@ def test_onnx_is_standard_and_describes_itself(stored):
     assert {each.domain for each in (*model.graph.node, *model.opset_import)} == {""}
     [images] = onnxruntime.InferenceSession(stored.folder / "model.onnx").get_inputs()
     assert (images.shape, images.type) == (["batch", *SHAPE], "tensor(float)")
-    assert {entry.key: json.loads(entry.value) for entry in model.metadata_props} == {
+    properties = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    assert properties.pop("gbn_keras_gates") and properties == {
         "gbn_keras_format": 1,
         "class_names": ["cat", "dog", "émeu"],
         "input_range": [0, 1],

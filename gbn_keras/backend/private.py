@@ -87,6 +87,11 @@ def inlined(function: Any, inputs: Any) -> Any:
     return tf.graph_util.import_graph_def(graph, *ends)[0]
 
 
+def replace_input(operation: Any, index: int, tensor: Any) -> None:
+    """Rewires an operation of a graph that is still being traced."""
+    operation._update_input(index, tensor)
+
+
 def frozen(function: Any) -> Any:
     """A concrete function, with constants in place of its variables."""
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2

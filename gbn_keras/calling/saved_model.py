@@ -13,7 +13,7 @@ from gbn_core.last_operation import LastOperation
 from gbn_core.locating import untrusted
 from gbn_core.metadata import SAVED_MODEL_FILE, Metadata, names_a_gate
 from gbn_keras.backend import private
-from gbn_keras.calling import graphs
+from gbn_keras.calling import gate_marks, graphs
 from gbn_keras.calling.saved_model_safety import unsafe_operation
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
@@ -41,10 +41,19 @@ class SavedModelSource(TensorSource):
         )
         [(self._input_name, self._spec)] = inputs.items()
         self.known_returns = "logits" if self.metadata.is_stored else None
-        self.hides_gates = bool(self.metadata.gating) or (
+        self._has_gates = bool(self.metadata.gating) or (
             not self.metadata.is_stored
             and any(names_a_gate(each.name) for each in self._signature.variables)
         )
+
+    @functools.cached_property
+    def shows_gates(self) -> bool:  # type: ignore[override]
+        is_open = self._has_gates and self._flat is not None
+        return is_open and bool(gate_marks.marks_in(self._flat.graph))
+
+    @property
+    def hides_gates(self) -> bool:  # type: ignore[override]
+        return self._has_gates and not self.shows_gates
 
     def _outputs(self, inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return self._signature(**{self._input_name: tf.cast(inputs, self._spec.dtype)})
@@ -56,12 +65,14 @@ class SavedModelSource(TensorSource):
     def call(self, inputs: tf.Tensor, query: Query) -> Answer:
         is_inlined = query.backward is not None and self._flat is not None
         part = scores = self._scores(query.output) if query.wants_scores else None
-        if part is None and (is_inlined or self.takes_bytes):
+        if part is None and (is_inlined or self.takes_bytes or self.shows_gates):
             part = private.pruned(self._flat, self._flat_output(query.output))
 
         def values(batch: tf.Tensor) -> tf.Tensor:
             batch = tf.cast(batch, (self._flat.inputs[0] if self.takes_bytes else self._spec).dtype)
-            if is_inlined:
+            if self.shows_gates:
+                found = gate_marks.routed(part, batch, is_inlined)
+            elif is_inlined:
                 found = private.inlined(part, batch)
             else:
                 found = self._outputs(batch)[query.output] if part is None else part(batch)

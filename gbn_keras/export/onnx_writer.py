@@ -1,5 +1,6 @@
 """Converts a traced classifier to ONNX."""
 
+import json
 import logging
 import math
 from pathlib import Path
@@ -13,7 +14,8 @@ import tf2onnx
 from tf2onnx.optimizer import ConstFoldOptimizer, GlobalPoolOptimizer, TransposeOptimizer
 
 from gbn_core.errors import InputError, brief
-from gbn_core.metadata import Metadata
+from gbn_core.metadata import GATES_KEY, Metadata
+from gbn_keras.calling import gate_marks
 from gbn_keras.export.onnx_layout import simplified
 
 OPSET = 17
@@ -40,17 +42,19 @@ class Unconvertible(InputError):
 
 
 def write(function: Any, path: Path, metadata: Metadata) -> None:
-    model = onnx.ModelProto()
+    """`function` returns the logits, or a dictionary of outputs that has them as "logits"."""
+    model, marks = onnx.ModelProto(), _marks(function)
     try:
         try:
-            model = _convert(function, (TransposeOptimizer, *_PASSES))
+            model = _convert(function, marks, (TransposeOptimizer, *_PASSES))
         except (ValueError, IndexError, KeyError, AssertionError):
             # Moving transposes fails on some graphs, such as hard_sigmoid's, and is only for speed.
             # ONNX Runtime moves them too, but leaves those before a gate's pooling.
-            model = _convert(function, _PASSES)
+            model = _convert(function, marks, _PASSES)
         _standardize_resizing(model.graph)
         onnx.checker.check_model(model)
         model = simplified(model, scratch=path)
+        gates = _taken_from_the_outputs(model.graph, marks)
         onnx.checker.check_model(model, full_check=True)
     except MemoryError:
         raise
@@ -62,8 +66,35 @@ def write(function: Any, path: Path, metadata: Metadata) -> None:
         ) from error
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    onnx.helper.set_model_props(model, metadata.to_properties())
+    marked = {GATES_KEY: json.dumps(gates)} if gates else {}
+    onnx.helper.set_model_props(model, metadata.to_properties() | marked)
     path.write_bytes(model.SerializeToString())
+
+
+def _marks(function: Any) -> list[list[str]]:
+    """The names of each gated layer's branch weights and gate logits."""
+    marks = gate_marks.marks_in(function.graph)
+    return [[each.name for each in mark.outputs] for mark in marks]
+
+
+def _taken_from_the_outputs(graph: onnx.GraphProto, marks: list[list[str]]) -> list[list[str]]:
+    """As outputs, the marks outlast every optimiser. Returns the values that they are copies of."""
+    names = {name for pair in marks for name in pair}
+    for output in [each for each in graph.output if each.name in names]:
+        graph.output.remove(output)
+    originals = {}
+    for node in reversed(list(graph.node)):
+        if node.op_type == "Identity" and node.output[0] in names:
+            originals[node.output[0]] = node.input[0]
+            names.add(node.input[0])
+            graph.node.remove(node)
+
+    def original(name: str) -> str:
+        return original(originals[name]) if name in originals else name
+
+    for node in graph.node:
+        node.input[:] = map(original, list(node.input))
+    return [list(map(original, pair)) for pair in marks]
 
 
 def _standardize_resizing(graph: onnx.GraphProto) -> None:
@@ -75,8 +106,12 @@ def _standardize_resizing(graph: onnx.GraphProto) -> None:
             mode.s, settings["nearest_mode"].s = b"half_pixel", b"round_prefer_ceil"
 
 
-def _convert(function: Any, passes: tuple[type, ...]) -> onnx.ModelProto:
-    ends = [function.inputs[0].name], [function.outputs[0].name]
+def _convert(function: Any, marks: list[list[str]], passes: tuple[type, ...]) -> onnx.ModelProto:
+    returned = function.structured_outputs
+    keys = sorted(returned) if isinstance(returned, dict) else ["logits"]
+    names = dict(zip(keys, (each.name for each in function.outputs), strict=False))
+    outputs = {names.pop("logits"): "logits"} | {name: key for key, name in names.items()}
+    ends = [function.inputs[0].name], [*outputs, *(name for pair in marks for name in pair)]
     log = logging.getLogger("tf2onnx")
     level = log.level
     log.setLevel(logging.CRITICAL)  # The checker names an unknown operator, in one message.
@@ -91,7 +126,7 @@ def _convert(function: Any, passes: tuple[type, ...]) -> onnx.ModelProto:
                 opset=OPSET,
                 input_names=ends[0],
                 output_names=ends[1],
-                tensors_to_rename={ends[0][0]: "images", ends[1][0]: "logits"},
+                tensors_to_rename={ends[0][0]: "images", **outputs},
                 custom_op_handlers={"Erfc": (_erfc, []), "Expm1": (_expm1, [])},
             )
         for optimizer in passes:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from gbn_core.errors import InputError
 from gbn_core.layout import square_image
 from gbn_core.metadata import Metadata
+from gbn_keras.calling import gate_marks
 from gbn_keras.calling.classifier import Classifier
 from gbn_keras.calling.keras_file import known_image_shape
 from gbn_keras.calling.keras_model import SIDE_FOR_ANY_SIZE
@@ -78,7 +79,7 @@ def trace_logits(model: keras.Model, metadata: Metadata) -> Trace:
 
 def concrete_logits(classifier: Classifier, spec: tf.TensorSpec) -> Any:
     def logits(images: tf.Tensor) -> tf.Tensor:
-        with routing():
+        with gate_marks.marking():
             return tf.ensure_shape(classifier.logits(images), [None, classifier.num_classes])
 
     return tf.function(logits).get_concrete_function(spec)

@@ -1,6 +1,5 @@
 """The Gated Batch Normalization layer."""
 
-from numbers import Integral
 from typing import Any, Self
 
 import keras
@@ -9,7 +8,7 @@ from keras import ops
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.backend import Tensor
 from gbn_keras.layers import gates, moments
-from gbn_keras.layers.routing import Routing, current_routing
+from gbn_keras.layers.routing import current_routing, one_hot, softmax
 
 
 @keras.saving.register_keras_serializable("gbn_keras")
@@ -145,7 +144,10 @@ class GatedBatchNormalization(keras.Layer):
             logits = gates.logits_behind(probabilities)
         elif route.needs_gates:
             logits = gates.run_gate(self.gate if gate is None else gate, features, bool(training))
-        weights = self._branch_weights(logits, probabilities, route)
+        if (weights := route.branch_weights(logits, self.num_domains, self.name)) is None:
+            weights = self._chosen_weights(logits, probabilities)
+        if route.mark is not None and self.num_domains > 1:
+            weights = route.mark(weights, logits)
         mean, variance = self.moving_mean, self.moving_variance
         if is_learning:
             membership = ops.broadcast_to(weights, (ops.shape(features)[0], self.num_domains))
@@ -153,7 +155,7 @@ class GatedBatchNormalization(keras.Layer):
             moments.update_moving(self.moving_mean, self.moving_variance, batch, self.momentum)
             mean, variance = batch.mean, batch.variance
         if route.remix is not None and logits is not None:
-            weights = route.remix(weights, _softmax(logits))
+            weights = route.remix(weights, softmax(logits))
         scale, shift = self.branch_factors(mean, variance)
         # Equation 3 is linear in the gate, so the factors are mixed and not the outputs.
         return ops.matmul(weights, scale), ops.matmul(weights, shift)
@@ -166,30 +168,10 @@ class GatedBatchNormalization(keras.Layer):
         shift = -scale * mean
         return scale, shift if self.beta is None else shift + self.beta
 
-    def _branch_weights(self, logits: Tensor, probabilities: Tensor, route: Routing) -> Tensor:
-        """`(batch, num_domains)`, or `(1, num_domains)` if the whole batch is routed alike."""
-        if route.mixture is not None:
-            mixture = ops.convert_to_tensor(route.mixture, "float32")
-            return ops.reshape(mixture, (-1, self.num_domains))
-        if route.domains is not None:
-            if isinstance(route.domains, Integral) and route.domains not in range(self.num_domains):
-                raise InputError(
-                    f"{self.name} has domains 0 to {self.num_domains - 1}; got {route.domains}."
-                )
-            # An attack aims at every branch of the model, and this layer may have fewer.
-            domains = ops.minimum(ops.cast(route.domains, "int32"), self.num_domains - 1)
-            return self._one_hot(ops.reshape(domains, (-1,)))
-        if route.temperature is not None:
-            temperature = route.temperature
-            return _softmax(
-                logits / (temperature(logits) if callable(temperature) else temperature)
-            )
+    def _chosen_weights(self, logits: Tensor, probabilities: Tensor) -> Tensor:
         if self.gating == "hard":
-            return self._one_hot(_likeliest(logits))
-        return ops.cast(probabilities, "float32") if self.gate is None else _softmax(logits)
-
-    def _one_hot(self, domains: Tensor) -> Tensor:
-        return ops.cast(ops.equal(domains[:, None], ops.arange(self.num_domains)), "float32")
+            return one_hot(_likeliest(logits), self.num_domains)
+        return ops.cast(probabilities, "float32") if self.gate is None else softmax(logits)
 
     def compute_output_shape(self, input_shape: Any) -> gates.Shape:
         return self._feature_shape(input_shape)
@@ -216,11 +198,6 @@ class GatedBatchNormalization(keras.Layer):
         if isinstance(gate, dict):
             gate = keras.saving.deserialize_keras_object(gate)
         return cls(**{**config, "gate": gate})
-
-
-def _softmax(logits: Tensor) -> Tensor:
-    # Keras warns about a softmax over one value.
-    return ops.softmax(logits) if logits.shape[-1] > 1 else ops.ones_like(logits)
 
 
 def _likeliest(logits: Tensor) -> Tensor:

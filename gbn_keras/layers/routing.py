@@ -4,6 +4,9 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from numbers import Integral
+
+from keras import ops
 
 from gbn_core.errors import InputError
 from gbn_keras.backend import Tensor
@@ -20,6 +23,8 @@ class Routing:
     # In training: from each example's own branch and its gate's probabilities to the weights
     # that the output is mixed with. The batch moments still follow `domains`.
     remix: Callable[[Tensor, Tensor], Tensor] | None = None
+    # In an export: is given each layer's branch weights and gate logits, and returns the weights.
+    mark: Callable[[Tensor, Tensor], Tensor] | None = None
     gate_logits: list[Tensor] = field(default_factory=list)
     # Probabilities and their logits, so that a gate shared by many layers counts once.
     shared: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -31,6 +36,34 @@ class Routing:
     @property
     def needs_gates(self) -> bool:
         return self.record_gates or not self.is_forced
+
+    def branch_weights(self, logits: Tensor, count: int, layer: str) -> Tensor | None:
+        """`(batch, count)`, or `(1, count)` for all alike. None leaves the choice to the gate."""
+        if self.mixture is not None:
+            return ops.reshape(ops.convert_to_tensor(self.mixture, "float32"), (-1, count))
+        if self.domains is not None:
+            if isinstance(self.domains, Integral) and self.domains not in range(count):
+                raise InputError(f"{layer} has domains 0 to {count - 1}; got {self.domains}.")
+            # An attack aims at every branch of the model, and this layer may have fewer.
+            domains = ops.minimum(ops.cast(self.domains, "int32"), count - 1)
+            return one_hot(ops.reshape(domains, (-1,)), count)
+        if (temperature := self.temperature) is not None:
+            return softmax(logits / (temperature(logits) if callable(temperature) else temperature))
+        return None
+
+    def rerouted(self, weights: Tensor, logits: Tensor) -> Tensor:
+        """What takes the place of the branch weights that a layer of an export has computed."""
+        found = self.branch_weights(logits, weights.shape[-1], "The model")
+        return weights if found is None else found + ops.zeros_like(weights)
+
+
+def one_hot(domains: Tensor, count: int) -> Tensor:
+    return ops.cast(ops.equal(domains[:, None], ops.arange(count)), "float32")
+
+
+def softmax(logits: Tensor) -> Tensor:
+    # Keras warns about a softmax over one value.
+    return ops.softmax(logits) if logits.shape[-1] > 1 else ops.ones_like(logits)
 
 
 _current: contextvars.ContextVar[Routing | None] = contextvars.ContextVar("routing", default=None)
