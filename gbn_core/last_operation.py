@@ -9,12 +9,18 @@ LastOperation = Literal["softmax", "sigmoid", "blend", "weighted blend", "linear
 Describe = Callable[[Any], tuple[str, Sequence[Any]]]
 IMAGES = "images"
 
-_SQUASHING: dict[str, LastOperation] = {"softmax": "softmax", "sigmoid": "sigmoid"}
+_SQUASHING: dict[str, LastOperation] = {
+    "softmax": "softmax", "qlinearsoftmax": "softmax",
+    "sigmoid": "sigmoid", "qlinearsigmoid": "sigmoid",
+}  # fmt: skip
 _PASSING = {
     "identity", "cast", "ensureshape", "reshape", "squeeze", "unsqueeze", "expanddims", "flatten",
-    "view", "unsafeview", "tocopy", "clone", "alias",
+    "view", "unsafeview", "tocopy", "clone", "alias", "quantizelinear", "dequantizelinear",
 }  # fmt: skip
-_LINEAR = {"biasadd", "matmul", "gemm", "conv", "conv2d", "addmm", "mm", "mv", "convolution"}
+_LINEAR = {
+    "biasadd", "matmul", "gemm", "conv", "conv2d", "addmm", "mm", "mv", "convolution", "qgemm",
+    "qlinearmatmul", "qlinearconv",
+}  # fmt: skip
 _ARITHMETIC = {
     "add", "addv2", "addn", "sub", "rsub", "mul", "div", "realdiv", "mean", "sum", "reducemean",
     "reducesum", "max", "min", "maximum", "minimum", "concat", "concatv2", "cat", "pack", "stack",

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 
 from gbn_core.last_operation import IMAGES, Describe, LastOperation, last_operation_of
-from gbn_core.metadata import Metadata
+from gbn_core.metadata import Metadata, marked_gates
 from gbn_core.published import class_names_in, config_beside, processor_settings
 from gbn_core.source import Source
 
@@ -47,9 +47,13 @@ class OnnxFile(Source):
         self.name, self.path, self._session = str(path), path.absolute(), session_for(path)
         properties = self._session.get_modelmeta().custom_metadata_map
         self.metadata = Metadata.from_properties(properties, path)
+        self.marked_gates = marked_gates(properties, path)
         inputs = self._session.get_inputs()
         self.declare([(each.shape, _DTYPES.get(each.type, each.type)) for each in inputs])
         self.input_name, self.input_dtype = inputs[0].name, _DTYPES[inputs[0].type]
+        # These scale by the range of the whole batch, so an answer would depend on other images.
+        if not self.fixed_batch and any("DynamicQuantize" in e.op_type for e in self.nodes()):
+            self.fixed_batch = 1
         self.usually_channels_first = False if self.metadata.is_stored else None
         self.known_returns = "logits" if self.metadata.is_stored else None
         if not self.metadata.is_stored:

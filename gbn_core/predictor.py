@@ -213,9 +213,12 @@ class Predictor:
 
         found = OutputType(stated or guess_returns(name, outputs, far, last_operation), shape)
         if found.returns == "probabilities":
+            # A quantised softmax rounds its many small values, mostly to 0.
+            is_one_softmax = last_operation() == "softmax" and (outputs.sum(1) < 1.5).all()
+            is_whole = sums_to_one(outputs) or bool(is_one_softmax and found.width > 1)
             found = dataclasses.replace(
                 found,
-                sums_to_one=sums_to_one(outputs) and last_operation() != "sigmoid",
+                sums_to_one=is_whole and last_operation() != "sigmoid",
                 is_activation=last_operation() in ("softmax", "sigmoid"),
             )
         found.require_possible(name, outputs)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import keras
 
 Tensor: TypeAlias = Any
+# A name scope: what rounds or stops within it has its best gradient already.
+ESTIMATED = "estimated_gradient"
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
     from gbn_keras.backend import on_tensorflow as _chosen

@@ -34,6 +34,8 @@ MOST_TRACES = 128
 COMPARED_IMAGES, RECHECKED_IMAGES = 64, 8
 # Of the largest output: how far a translation may be off, and one of a model that rounds.
 TRANSLATION_TOLERANCE, APPROXIMATE_TOLERANCE = 1e-3, 0.1
+# A probability of 0 or 1 gives a logit beyond this.
+LOST_LOGIT = 80.0
 # Two float32 levels can lie this much further apart than their exact values.
 LEVEL_ROUNDING = 2e-7
 
@@ -111,7 +113,7 @@ class Classifier(Predictor):
             obstacle = self._traced.gradient_obstacle(self.first_inputs(), query)
             with routing() as seen:
                 if self.source.shows_gates and obstacle is None:
-                    self.outputs(self.probes[:1])
+                    self.source.call(ops.convert_to_tensor(self.first_inputs()), query)
             return dataclasses.replace(
                 self,
                 obstacle=obstacle,
@@ -213,6 +215,8 @@ class Classifier(Predictor):
 
     def predict_logits(self, images: np.ndarray) -> np.ndarray:
         """What `logits` gives, compiled."""
+        if self.source.is_approximate and self.reaches_scores:
+            return self.in_batches("logits", self.logits, images.reshape(len(images), -1))
         if self.obstacle is not None or self.source.is_approximate:
             return super().predict_logits(images)
         return self._logits_from(self._answers(images, self.reaches_scores), np)
@@ -227,7 +231,7 @@ class Classifier(Predictor):
         logits = self._logits_from(self._answer(images, query), ops)
         # The other backward passes would go through this correction, and it would cancel them.
         if self.source.is_approximate and isinstance(backward, SoftenedActivations | None):
-            return logits + ops.stop_gradient(self._logits_from_host(images) - logits)
+            return logits + ops.stop_gradient(self._real_logits(images, logits) - logits)
         return logits
 
     def logits_of(self, outputs: Tensor) -> Tensor:
@@ -302,6 +306,14 @@ class Classifier(Predictor):
 
     def _logits_from_host(self, images: Tensor) -> Tensor:
         return backend.call_host(super().predict_logits, images, self.num_classes)
+
+    def _real_logits(self, images: Tensor, translated: Tensor) -> Tensor:
+        """Where the model rounds a probability to 0 or 1, only the translation tells the logit."""
+        real, kind = self._logits_from_host(images), self.output_type
+        if not self.reaches_scores:
+            return real
+        own = ops.log_softmax(translated) if kind.sums_to_one or kind.width == 1 else translated
+        return ops.where(ops.abs(real) > LOST_LOGIT, own, real)
 
     def _disagreement(self, images: np.ndarray) -> str | None:
         """Compares a translation with the original."""

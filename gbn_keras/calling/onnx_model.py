@@ -16,8 +16,17 @@ class OnnxSource(OnnxFile, TensorSource):
     is_thread_safe = is_translation = True
     can_change = False
 
-    @functools.cached_property
+    @property
+    def shows_gates(self) -> bool:  # type: ignore[override]
+        """The translation tells, since a tool may have rewritten the graph after it was marked."""
+        return any(program.gates for program in self._programs.values())
+
+    @property
     def hides_gates(self) -> bool:  # type: ignore[override]
+        return self._has_gates and not self.shows_gates
+
+    @functools.cached_property
+    def _has_gates(self) -> bool:
         if self.metadata.is_stored:
             return bool(self.metadata.gating)
         return any(names_a_gate(node.name) for node in self.nodes())
@@ -29,9 +38,10 @@ class OnnxSource(OnnxFile, TensorSource):
     def _program(self, shape: tuple[int, ...], output: str) -> Program:
         if (shape, output) not in self._programs:
             sample = np.random.default_rng(0).random((self.fixed_batch or 1, *shape))
-            feed = {self.input_name: sample.astype(self.input_dtype)}
-            self._programs[shape, output] = Program(self.path, feed, output)
-            self.is_approximate |= self._programs[shape, output].rounds
+            sample = (255 * sample if self.takes_bytes else sample).astype(self.input_dtype)
+            program = Program(self.path, {self.input_name: sample}, output, self.marked_gates)
+            self._programs[shape, output] = program
+            self.is_approximate |= program.rounds
         return self._programs[shape, output]
 
     def call(self, inputs: Tensor, query: Query) -> Answer:

@@ -93,6 +93,7 @@ class Planner:
             if curves:
                 search = SmallestRadius(norm, radius, gradients=self._search_gradients())
                 self._add(Stage(SMALLEST_RADIUS, (search,)), len(stages), plan)
+        plan.has_skipped_attacks |= bool(plan.stages) and model.source.hides_gates
         plan.warnings += self._warnings(plan)
         plan.notes += self._notes(plan)
         return plan
@@ -101,7 +102,6 @@ class Planner:
         """The stage, or as much of it as can run. What the model loses by that goes into `plan`."""
         model, first = self.white_box, stage.attacks[0]
         if stage.access == "gate-aware" and model.num_domains < 2:
-            plan.has_skipped_attacks |= model.source.hides_gates
             return None
         if stage.access == "transfer":
             return None if model.surrogate is None else stage
@@ -171,11 +171,11 @@ class Planner:
                 "so the figures are too high. Give the model in another form, such as Keras or "
                 "PyTorch, or a surrogate, to add other attacks."
             )
-        if self.white_box is self.classifier and self.classifier.source.hides_gates:
+        if self.white_box.source.hides_gates:
             warnings.append(
-                "The model has gates, and in an export they are out of reach, so no gate-aware "
-                "attack ran and the figures are too high. Add --twin (`twin=`) with its source "
-                "model in Keras."
+                "The model has gates that are out of reach in this file, so no gate-aware attack "
+                "ran and the figures are too high. Export it again with gbn-export, which marks "
+                "them, or add --twin (`twin=`) with its source model in Keras."
             )
         return warnings
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gbn_keras.backend import private
+from gbn_keras.backend import ESTIMATED, private
 
 Function = Callable[..., Any]
 
@@ -59,7 +59,7 @@ def _steps(path: list[tf.Tensor]) -> list[tuple[tf.Tensor, tf.Tensor, Any]]:
     carrying, found = {each.ref() for each in path}, []
     for tensor in path[1:]:
         operation = tensor.op
-        if not tensor.dtype.is_floating:
+        if not tensor.dtype.is_floating or ESTIMATED in operation.name:
             continue
         before = [each for each in operation.inputs if each.ref() in carrying]
         if operation.type not in _STEPS and any(each.dtype.is_floating for each in before):

@@ -1,4 +1,4 @@
-"""ONNX's elementwise operators, products and reductions, in `keras.ops`. All flows are float32."""
+"""ONNX's elementwise operators, products and reductions, in `keras.ops`."""
 
 import functools
 import math
@@ -6,35 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 from keras import ops
 
 from gbn_keras.backend import Tensor
-from gbn_keras.onnx_interpreter.values import Flow, Node, Untranslatable, Value
-
-Operator = Callable[[Node], Any]
-
-
-def _aligned(value: Value, rank: int, as_image: bool = False) -> Tensor:
-    shape = (1,) * (rank - len(value.shape)) + tuple(value.shape)
-    if isinstance(value, Flow):
-        return value._replace(shape=shape).image() if as_image else value.stacked(shape)
-    array = value.reshape(shape).astype("float32")
-    return ops.convert_to_tensor(array.transpose(0, 2, 3, 1) if as_image else array[None])
-
-
-def _combined(node: Node, function: Callable[..., Tensor], *values: Value) -> Flow:
-    """`function` of values that broadcast against each other."""
-    rank = len(node.shape)
-
-    def keeps_the_batch(value: Value) -> bool:
-        first = value.shape[0] if len(value.shape) == 4 else 1
-        return first == (node.shape[0] if isinstance(value, Flow) else 1)
-
-    has_image = any(isinstance(each, Flow) and each.is_image for each in values)
-    as_image = rank == 4 and has_image and all(map(keeps_the_batch, values))
-    result = function(*(_aligned(each, rank, as_image) for each in values))
-    return Flow(ops.cast(result, "float32"), node.shape, as_image)
+from gbn_keras.onnx_interpreter.values import Flow, Node, Operator, Value, aligned, combined
 
 
 def _each(function: Callable[..., Tensor], **defaults: Any) -> Operator:
@@ -42,143 +17,129 @@ def _each(function: Callable[..., Tensor], **defaults: Any) -> Operator:
 
     def operator(node: Node) -> Flow:
         options = [node.attribute(*pair) for pair in defaults.items()]
-        return node.inputs[0]._replace(tensor=function(node.inputs[0].tensor, *options))
+        result = function(node.inputs[0].tensor, *options)
+        return node.inputs[0]._replace(tensor=ops.cast(result, "float32"))
 
     return operator
 
 
 def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
-    return lambda node: _combined(node, lambda *all: functools.reduce(function, all), *node.inputs)
+    return lambda node: combined(lambda *all: functools.reduce(function, all), *node.inputs)
 
 
-def _unrounded(values: Tensor, rounded: Tensor) -> Tensor:
-    """`rounded`, with the gradient of `values`."""
-    return values + ops.stop_gradient(rounded - values)
+def _in_its_type(operator: Operator, has_fraction: bool = False) -> Operator:
+    """Where the result is an integer, it loses its fraction, and a narrow one wraps around."""
+
+    def typed(node: Node) -> Flow:
+        result, dtype = operator(node), node.dtypes[1]
+        if dtype.kind not in "iu":
+            return result
+        values = ops.trunc(result.tensor) if has_fraction else result.tensor
+        if dtype.itemsize <= 2:
+            lowest = float(np.iinfo(dtype).min)
+            values = ops.mod(values - lowest, 256.0**dtype.itemsize) + lowest
+        return result._replace(tensor=values)
+
+    return typed
 
 
 def _power(node: Node) -> Flow:
     base, exponent = node.inputs
-    if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.item() == 2:
-        return _combined(node, ops.square, base)
-    return _combined(node, ops.power, base, exponent)
+    if isinstance(exponent, np.ndarray) and exponent.shape in ((), (1,)) and exponent.item() == 2:
+        return combined(ops.square, base).reshape(node.shape)
+    return combined(ops.power, base, exponent)
 
 
 def _clip(node: Node) -> Flow:
     x: Flow = node.inputs[0]
-    if np.all(node.constant(1, "min") == 0) and np.all(node.constant(2, "max") == 6):
+    low, high = (
+        np.float32(node.constant(*place)).item()
+        for place in ((1, "min", -np.inf), (2, "max", np.inf))
+    )
+    if (low, high) == (0, 6):
         # ONNX has no ReLU6, and a softened gradient should be that of the original.
         return x._replace(tensor=ops.relu6(x.tensor))
-    # The upper bound comes first, as in `ops.clip`.
-    for index, name, bound in ((2, "max", ops.minimum), (1, "min", ops.maximum)):
+    # The upper bound comes first, as in `ops.clip`. It also wins where the two cross.
+    for limit, bound in ((high, ops.minimum), (min(low, high), ops.maximum)):
         # Exporters write "no bound" as the largest float, or as infinity.
-        if abs(limit := np.float32(node.constant(index, name, np.inf)).item()) < 1e38:
+        if abs(limit) < 1e38:
             x = x._replace(tensor=bound(x.tensor, limit))
     return x
 
 
 def _cast(node: Node) -> Flow:
-    kind = onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to")).kind
-    if kind == "b":
-        return _each(lambda x: ops.cast(ops.not_equal(x, 0), "float32"))(node)
-    return _each(ops.trunc if kind in "iu" else ops.copy)(node)
+    before, after = node.dtypes
+    if after.kind == "b":
+        return _each(lambda x: ops.not_equal(x, 0))(node)
+    if np.can_cast(before, after):
+        return node.inputs[0]
+    return _in_its_type(_each(ops.copy), has_fraction=before.kind == "f")(node)
 
 
-def _along(node: Node, values: Any, axis: int) -> np.ndarray:
-    """A constant for each index of `axis`, or one for all, shaped to broadcast."""
-    values = np.asarray(values, "float32")
-    return values.reshape(-1, *[1] * (len(node.shape) - axis % len(node.shape) - 1))
+def _dropout(node: Node) -> Flow:
+    node.refuse("training mode", node.constant(2) and node.constant(1, default=0.5))
+    return node.inputs[0]
 
 
-def _quantize(node: Node) -> Flow:
-    zero, axis = node.constant(2, default=np.zeros((), "uint8")), node.attribute("axis", 1)
-    limits = np.iinfo(zero.dtype)
-
-    def levels(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        return ops.clip(_unrounded(x / scale, ops.round(x / scale)) + zero, limits.min, limits.max)
-
-    factors = (_along(node, each, axis) for each in (node.constant(1), zero))
-    return _combined(node, levels, node.inputs[0], *factors)
+def _is_infinite(x: Tensor, negative: int, positive: int) -> Tensor:
+    return ops.where(ops.isinf(x), ops.where(x < 0, negative, positive), 0)
 
 
-def _dequantize(node: Node) -> Flow:
-    axis = node.attribute("axis", 1)
-    factors = (_along(node, node.constant(index, default=0), axis) for index in (1, 2))
-    return _combined(node, lambda x, scale, zero: (x - zero) * scale, node.inputs[0], *factors)
+def product(node: Node) -> Value:
+    """As `numpy.matmul` of the first two inputs."""
+    left, right = node.inputs[:2]
+    if isinstance(right, np.ndarray):
+        if isinstance(left, np.ndarray):
+            return left @ right
+        if right.ndim <= 2:
+            columns = right.reshape(len(right), -1)
+            matrix = node.once("matrix", lambda: ops.convert_to_tensor(columns.astype("float32")))
+            return node.flow(ops.matmul(ops.reshape(left.stacked(), (-1, len(right))), matrix))
+    right = right.reshape((*right.shape, 1)) if len(right.shape) == 1 else right
+    rank = max(len(left.shape), len(right.shape))
+    return node.flow(ops.matmul(aligned(left, rank), aligned(right, rank)))
 
 
-def _batch_normalization(node: Node) -> Flow:
-    gamma, beta, mean, variance = (_along(node, node.constant(index), 1) for index in range(1, 5))
-    scale = gamma / np.sqrt(variance + node.attribute("epsilon", 1e-5))
-    return _combined(node, lambda x, a, b: x * a + b, node.inputs[0], scale, beta - mean * scale)
+def turned_product(node: Node) -> Value:
+    """With the transpositions and the factor that the node's attributes ask for."""
+
+    def turned(value: Value, letter: str) -> Value:
+        order = list(range(len(value.shape)))
+        if node.attribute(f"transBatch{letter}"):
+            order = [*order[1:-1], 0, order[-1]]
+        if node.attribute(f"trans{letter}"):
+            order[-2:] = order[:-3:-1]
+        return value if order == sorted(order) else value.transpose(order)
+
+    result = product(node.on(*map(turned, node.inputs[:2], "AB")))
+    alpha = node.attribute("alpha", 1.0)
+    return result if alpha == 1 else combined(lambda x: alpha * x, result)
 
 
-def _standardized(node: Node, first_axis: int, gamma: Any, beta: Any) -> Flow:
-    x, rank = node.inputs[0].stacked(), len(node.shape)
-    axes = tuple(range(1 + first_axis % rank, 1 + rank))
-    centred = x - ops.mean(x, axes, keepdims=True)
-    variance = ops.mean(ops.square(centred), axes, keepdims=True)
-    unit = node.flow(centred * ops.rsqrt(variance + node.attribute("epsilon", 1e-5)))
-    return _combined(node, lambda x, a, b: x * a + b, unit, gamma, beta)
-
-
-def _instance_normalization(node: Node) -> Flow:
-    return _standardized(node, 2, *(_along(node, node.constant(index), 1) for index in (1, 2)))
-
-
-def _layer_normalization(node: Node) -> Flow:
-    factors = node.constant(1), node.constant(2, default=np.zeros(()))
-    return _standardized(node, node.attribute("axis", -1), *factors)
-
-
-def _local_response(node: Node) -> Flow:
-    size, channels = node.attribute("size"), np.arange(node.shape[1])
-    offsets = channels[:, None] - channels
-    window = ((offsets >= -((size - 1) // 2)) & (offsets <= size // 2)).astype("float32")
-    x = node.inputs[0].image()
-    sums = ops.matmul(ops.square(x), window * node.attribute("alpha", 1e-4) / size)
-    divisor = ops.power(node.attribute("bias", 1.0) + sums, node.attribute("beta", 0.75))
-    return Flow(x / divisor, node.shape, True)
-
-
-def _product(node: Node, left: Value, right: Value) -> Flow:
-    if isinstance(left, Flow) and isinstance(right, np.ndarray) and right.ndim <= 2:
-        rows = ops.reshape(left.stacked(), (-1, len(right)))
-        return node.flow(ops.matmul(rows, right.reshape(len(right), -1)))
-    if min(len(left.shape), len(right.shape)) < 2:
-        raise Untranslatable("it multiplies by a vector that depends on the images")
-    rank = len(node.shape)
-    return node.flow(ops.matmul(_aligned(left, rank), _aligned(right, rank)))
-
-
-def _gemm(node: Node) -> Flow:
-    def turned(value: Value, name: str) -> Value:
-        if not node.attribute(name):
-            return value
-        if isinstance(value, Flow):
-            return Flow(ops.swapaxes(value.stacked(), 1, 2), value.shape[::-1])
-        return value.T
-
-    (left, right), bias = node.inputs[:2], [*node.inputs, None][2]
-    product = _product(node, turned(left, "transA"), turned(right, "transB"))
-    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
-    shift = np.zeros(()) if bias is None else bias
-    return _combined(node, lambda x, y: alpha * x + beta * y, product, shift)
+def gemm(node: Node) -> Flow:
+    beta = node.attribute("beta", 1.0)
+    return combined(lambda x, y: x + beta * y, turned_product(node), node.input(2, 0))
 
 
 def _einsum(node: Node) -> Flow:
-    given, _, result = node.attribute("equation").replace(" ", "").partition("->")
+    given, arrow, result = node.attribute("equation").replace(" ", "").partition("->")
+    if not arrow:
+        single = sorted(each for each in given if each.isalpha() and given.count(each) == 1)
+        result = ("..." if "..." in given else "") + "".join(single)
     batches = next(letter for letter in "zyxwvutsrq" if letter not in given)
     terms, operands = [], []
     for term, value in zip(given.split(","), node.inputs, strict=True):
         terms.append(batches + term if isinstance(value, Flow) else term)
-        operands.append(value.stacked() if isinstance(value, Flow) else value)
+        operands.append(value.stacked() if isinstance(value, Flow) else value.astype("float32"))
     return node.flow(ops.einsum(f"{','.join(terms)}->{batches}{result}", *operands))
 
 
 def _softmax(function: Callable[..., Tensor]) -> Operator:
     def operator(node: Node) -> Flow:
-        axis = node.attribute("axis", -1 if node.opset >= 13 else 1) % len(node.shape)
-        if node.opset >= 13:
+        # QLinearSoftmax names the opset that it stands for.
+        is_new = node.attribute("opset", node.opset) >= 13
+        axis = node.attribute("axis", -1 if is_new else 1) % len(node.shape)
+        if is_new:
             return node.flow(function(node.inputs[0].stacked(), axis=axis + 1))
         rows = (math.prod(node.shape[:axis]), math.prod(node.shape[axis:]))
         return node.flow(function(node.inputs[0].stacked(rows), axis=-1))
@@ -186,60 +147,66 @@ def _softmax(function: Callable[..., Tensor]) -> Operator:
     return operator
 
 
-def _reduction(function: Callable[..., Tensor]) -> Operator:
+def _reduction(function: Callable[..., Tensor], is_global: bool = False) -> Operator:
     def operator(node: Node) -> Flow:
         x: Flow = node.inputs[0]
         rank = len(x.shape)
-        every = range(2 if node.proto.op_type.startswith("Global") else 0, rank)
         axes = sorted(int(axis) % rank for axis in node.constant(1, "axes", ()))
-        if not axes and node.attribute("noop_with_empty_axes"):
-            return x
-        if x.is_image and (axes or list(every)) == [2, 3]:
+        if not axes and not node.attribute("noop_with_empty_axes"):
+            axes = list(range(2 if is_global else 0, rank))
+        if not axes:
+            return node.flow(function(x.stacked((*x.shape, 1)), axis=-1))
+        if x.is_image and axes == [2, 3]:
             reduced = function(x.tensor, axis=(1, 2), keepdims=True)
             return Flow(reduced, node.shape, True) if len(node.shape) == 4 else node.flow(reduced)
-        return node.flow(function(x.stacked(), axis=tuple(axis + 1 for axis in axes or every)))
+        return node.flow(function(x.stacked(), axis=tuple(axis + 1 for axis in axes)))
 
-    return operator
+    return _in_its_type(operator, has_fraction=True)
 
 
-def _length(x: Tensor, **options: Any) -> Tensor:
+def length(x: Tensor, **options: Any) -> Tensor:
     return ops.sqrt(ops.sum(ops.square(x), **options) + 1e-30)
 
 
-def _unit_length(node: Node) -> Flow:
-    x, axis = node.inputs[0].stacked(), node.attribute("axis", -1) % len(node.shape) + 1
-    if node.attribute("p", 2) == 2:
-        return node.flow(x / _length(x, axis=axis, keepdims=True))
-    return node.flow(x / (ops.sum(ops.abs(x), axis, keepdims=True) + 1e-30))
+def _place_of(function: Callable[..., Tensor]) -> Operator:
+    def operator(node: Node) -> Flow:
+        x: Flow = node.inputs[0]
+        axis = node.attribute("axis", 0) % len(x.shape)
+        if node.attribute("select_last_index"):
+            places = x.shape[axis] - 1 - function(ops.flip(x.stacked(), axis + 1), axis=axis + 1)
+        else:
+            places = function(x.stacked(), axis=axis + 1)
+        return node.flow(ops.cast(places, "float32"))
 
-
-def _argmax(node: Node) -> Flow:
-    x: Flow = node.inputs[0]
-    axis = node.attribute("axis", 0) % len(x.shape) + 1
-    return node.flow(ops.cast(ops.argmax(x.stacked(), axis=axis), "float32"))
+    return operator
 
 
 def _one_hot(node: Node) -> Flow:
     off, on = node.constant(2).astype("float32")
     indices, depth = ops.cast(node.inputs[0].stacked(), "int32"), int(node.constant(1).item())
+    indices = ops.where(indices < 0, indices + depth, indices)
     axis = node.attribute("axis", -1) % len(node.shape) + 1
     return node.flow(off + (on - off) * ops.one_hot(indices, depth, axis=axis, dtype="float32"))
 
 
+def _swish(x: Tensor, alpha: float) -> Tensor:
+    return x * ops.sigmoid(alpha * x)
+
+
 OPERATORS: dict[str, Operator] = {
     "Abs": _each(ops.abs),
-    "Add": _folded(ops.add),
+    "Add": _in_its_type(_folded(ops.add)),
     "And": _folded(ops.minimum),
-    "ArgMax": _argmax,
-    "BatchNormalization": _batch_normalization,
+    "ArgMax": _place_of(ops.argmax),
+    "ArgMin": _place_of(ops.argmin),
     "Cast": _cast,
+    "CastLike": _cast,
     "Ceil": _each(ops.ceil),
     "Celu": _each(lambda x, alpha: alpha * ops.elu(x / alpha), alpha=1.0),
     "Clip": _clip,
     "Cos": _each(ops.cos),
-    "DequantizeLinear": _dequantize,
-    "Div": _folded(ops.divide),
-    "Dropout": lambda node: node.inputs[0],
+    "Div": _in_its_type(_folded(ops.divide), has_fraction=True),
+    "Dropout": _dropout,
     "Einsum": _einsum,
     "Elu": _each(ops.elu, alpha=1.0),
     "Equal": _folded(ops.equal),
@@ -247,42 +214,41 @@ OPERATORS: dict[str, Operator] = {
     "Exp": _each(ops.exp),
     "Floor": _each(ops.floor),
     "Gelu": _each(lambda x, form: ops.gelu(x, form == "tanh"), approximate="none"),
-    "Gemm": _gemm,
-    "GlobalAveragePool": _reduction(ops.mean),
-    "GlobalMaxPool": _reduction(ops.max),
+    "Gemm": gemm,
+    "GlobalAveragePool": _reduction(ops.mean, is_global=True),
+    "GlobalMaxPool": _reduction(ops.max, is_global=True),
     "Greater": _folded(ops.greater),
     "GreaterOrEqual": _folded(ops.greater_equal),
     "HardSigmoid": _each(lambda x, a, b: ops.clip(a * x + b, 0.0, 1.0), alpha=0.2, beta=0.5),
     "HardSwish": _each(ops.hard_silu),
-    "Identity": lambda node: node.inputs[0],
-    "InstanceNormalization": _instance_normalization,
-    "LRN": _local_response,
-    "LayerNormalization": _layer_normalization,
+    "Identity": lambda node: [node.inputs[0]],
+    "IsInf": _each(_is_infinite, detect_negative=1, detect_positive=1),
+    "IsNaN": _each(ops.isnan),
     "LeakyRelu": _each(lambda x, alpha: ops.where(x < 0, alpha * x, x), alpha=0.01),
     "Less": _folded(ops.less),
     "LessOrEqual": _folded(ops.less_equal),
     "Log": _each(ops.log),
     "LogSoftmax": _softmax(ops.log_softmax),
-    "LpNormalization": _unit_length,
-    "MatMul": lambda node: _product(node, *node.inputs),
+    "MatMul": product,
     "Max": _folded(ops.maximum),
-    "Mean": lambda node: _combined(node, lambda *all: sum(all) / len(all), *node.inputs),
+    "Mean": lambda node: combined(lambda *all: sum(all) / len(all), *node.inputs),
     "Min": _folded(ops.minimum),
     "Mish": _each(lambda x: x * ops.tanh(ops.softplus(x))),
-    "Mul": _folded(ops.multiply),
+    "Mul": _in_its_type(_folded(ops.multiply)),
     "Neg": _each(ops.negative),
     "Not": _each(lambda x: 1 - x),
     "OneHot": _one_hot,
     "Or": _folded(ops.maximum),
     "PRelu": _folded(lambda x, slope: ops.where(x < 0, slope * x, x)),
-    "Pow": _power,
-    "QuantizeLinear": _quantize,
+    "Pow": _in_its_type(_power, has_fraction=True),
     "Reciprocal": _each(ops.reciprocal),
-    "ReduceL2": _reduction(_length),
+    "ReduceL1": _reduction(lambda x, **options: ops.sum(ops.abs(x), **options)),
+    "ReduceL2": _reduction(length),
     "ReduceLogSumExp": _reduction(ops.logsumexp),
     "ReduceMax": _reduction(ops.max),
     "ReduceMean": _reduction(ops.mean),
     "ReduceMin": _reduction(ops.min),
+    "ReduceProd": _reduction(ops.prod),
     "ReduceSum": _reduction(ops.sum),
     "ReduceSumSquare": _reduction(lambda x, **options: ops.sum(ops.square(x), **options)),
     "Relu": _each(ops.relu),
@@ -295,8 +261,13 @@ OPERATORS: dict[str, Operator] = {
     "Softplus": _each(ops.softplus),
     "Softsign": _each(ops.softsign),
     "Sqrt": _each(ops.sqrt),
-    "Sub": _folded(ops.subtract),
+    "Sub": _in_its_type(_folded(ops.subtract)),
     "Sum": _folded(ops.add),
+    "Swish": _each(_swish, alpha=1.0),
     "Tanh": _each(ops.tanh),
-    "Where": lambda node: _combined(node, lambda c, a, b: ops.where(c > 0, a, b), *node.inputs),
+    "ThresholdedRelu": _each(lambda x, alpha: ops.where(x > alpha, x, 0.0), alpha=1.0),
+    "Where": lambda node: combined(lambda c, a, b: ops.where(c > 0, a, b), *node.inputs),
+    "Xor": _folded(ops.not_equal),
+    "com.microsoft.FusedMatMul": turned_product,
+    "com.microsoft.QuickGelu": _each(_swish, alpha=1.702),
 }

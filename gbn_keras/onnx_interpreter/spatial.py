@@ -1,21 +1,38 @@
-"""ONNX's convolutions, pooling and rearrangements, in `keras.ops`."""
+"""ONNX's convolutions and pooling, in `keras.ops`."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 from keras import ops
-from onnx import helper, numpy_helper
 
-from gbn_core.onnx_file import session_for
 from gbn_keras import backend
 from gbn_keras.backend import Tensor
-from gbn_keras.onnx_interpreter.values import Flow, Node, require_planar
+from gbn_keras.onnx_interpreter.rearranging import resampled
+from gbn_keras.onnx_interpreter.values import Flow, Node, Operator, Value, require_planar
 from gbn_keras.rewriting import quick_convolution, same_padding
 
 Pads = tuple[tuple[int, int], ...]
+
+
+def _planar(operator: Operator) -> Operator:
+    """Lets an operator of images take a line too, as an image of one row."""
+
+    def as_row(value: Value) -> Value:
+        return value.reshape((*value.shape[:2], 1, value.shape[2]))
+
+    def on_either(node: Node) -> Flow:
+        if len(node.shape) != 3:
+            require_planar(node.shape)
+            return operator(node)
+        [stride], (before, after) = node.attribute("strides", [1]), node.attribute("pads", (0, 0))
+        attributes = node.attributes | {"strides": [stride] * 2, "pads": [0, before, 0, after]}
+        for name, across in {"kernel_shape": 1, "dilations": 1, "output_padding": 0}.items():
+            attributes[name] = [across, *node.attribute(name, [across])]
+        inputs = *map(as_row, node.inputs[:2]), *node.inputs[2:]
+        shape = (*node.shape[:2], 1, node.shape[2])
+        return operator(node.on(*inputs, attributes=attributes, shape=shape)).reshape(node.shape)
+
+    return on_either
 
 
 def _pads(node: Node, taps: Any, strides: Any) -> Pads:
@@ -40,162 +57,106 @@ def _padded(node: Node, taps: Any, strides: Any, value: float = 0.0) -> tuple[Te
     return ops.pad(x, [(0, 0), *pads, (0, 0)], constant_values=value), "valid"
 
 
-def _convolution(node: Node) -> Flow:
-    require_planar(node.shape)
-    kernel, groups = node.constant(1).transpose(2, 3, 1, 0), node.attribute("group", 1)
-    strides, gaps = (tuple(node.attribute(name, (1, 1))) for name in ("strides", "dilations"))
-    taps = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape, gaps, strict=False)]
-    spread = np.zeros((*taps, *kernel.shape[2:]), "float32")
-    spread[:: gaps[0], :: gaps[1]] = kernel
-    x, padding = _padded(node, taps, strides)
-    if groups > 1 and kernel.shape[2] == 1 and strides[0] == strides[1]:
-        result = ops.depthwise_conv(x, spread.reshape(*taps, groups, -1), strides, padding)
-    else:
-        parts = [x] if groups == 1 else ops.split(x, groups, axis=-1)
-        results = [
-            quick_convolution(part, ops.convert_to_tensor(own), strides, padding)
-            for part, own in zip(parts, np.split(spread, groups, axis=-1), strict=True)
-        ]
-        result = results[0] if groups == 1 else ops.concatenate(results, axis=-1)
+def _kernels(node: Node, groups: int) -> list[Tensor]:
+    """One for each group, in Keras's order, and with zeros in the gaps of a dilation."""
+
+    def spread() -> list[Tensor]:
+        kernel, gaps = node.constant(1).transpose(2, 3, 1, 0), node.attribute("dilations", (1, 1))
+        taps = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape, gaps, strict=False)]
+        wide = np.zeros((*taps, *kernel.shape[2:]), "float32")
+        wide[:: gaps[0], :: gaps[1]] = kernel
+        return list(map(ops.convert_to_tensor, np.split(wide, groups, axis=-1)))
+
+    return node.once("kernels", spread)
+
+
+def _by_groups(function: Any, x: Tensor, kernels: list[Tensor], *options: Any) -> Tensor:
+    if len(kernels) == 1:
+        return function(x, kernels[0], *options)
+    pairs = zip(ops.split(x, len(kernels), axis=-1), kernels, strict=True)
+    return ops.concatenate([function(*pair, *options) for pair in pairs], axis=-1)
+
+
+def _with_bias(node: Node, result: Tensor) -> Flow:
     if (bias := node.constant(2)) is not None:
-        result = backend.add_bias(result, ops.convert_to_tensor(bias))
+        result = backend.add_bias(result, ops.convert_to_tensor(bias.astype("float32")))
     return Flow(result, node.shape, True)
 
 
+@_planar
+def convolution(node: Node) -> Flow:
+    groups, strides = node.attribute("group", 1), tuple(node.attribute("strides", (1, 1)))
+    is_depthwise = groups > 1 and node.constant(1).shape[1] == 1 and strides[0] == strides[1]
+    kernels = _kernels(node, 1 if is_depthwise else groups)
+    taps = tuple(kernels[0].shape[:2])
+    x, padding = _padded(node, taps, strides)
+    if is_depthwise:
+        kernel = ops.reshape(kernels[0], (*taps, groups, -1))
+        return _with_bias(node, ops.depthwise_conv(x, kernel, strides, padding))
+    return _with_bias(node, _by_groups(quick_convolution, x, kernels, strides, padding))
+
+
+@_planar
 def _transposed_convolution(node: Node) -> Flow:
-    require_planar(node.shape)
-    kernel, strides = node.constant(1).transpose(2, 3, 1, 0), node.attribute("strides", (1, 1))
-    whole = ops.conv_transpose(node.inputs[0].image(), kernel, tuple(strides), "valid")
-    (top, left), (height, width) = node.attribute("pads", (0, 0))[:2], node.shape[2:]
-    result = ops.pad(whole, [(0, 0), (0, strides[0]), (0, strides[1]), (0, 0)])
-    result = result[:, top : top + height, left : left + width]
-    return Flow(result + node.constant(2, default=0.0), node.shape, True)
+    x, kernels = node.inputs[0].image(), _kernels(node, node.attribute("group", 1))
+    strides, mode = tuple(node.attribute("strides", (1, 1))), node.attribute("auto_pad", "NOTSET")
+    whole = _by_groups(ops.conv_transpose, x, kernels, strides, "valid")
+    window, margins = [], []
+    for axis, size in enumerate(node.shape[2:]):
+        before = node.attribute("pads", (0, 0))[axis]
+        if mode.startswith("SAME") or "output_shape" in node.attributes:
+            reach = (x.shape[1 + axis] - 1) * strides[axis] + kernels[0].shape[axis]
+            total = max(reach + node.attribute("output_padding", (0, 0))[axis] - size, 0)
+            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        window.append(slice(before, before + size))
+        margins.append((0, max(before + size - whole.shape[1 + axis], 0)))
+    return _with_bias(node, ops.pad(whole, [(0, 0), *margins, (0, 0)])[:, *window])
 
 
-def _max_pool(node: Node) -> Flow:
-    require_planar(node.shape)
-    taps, strides = node.attribute("kernel_shape"), node.attribute("strides", (1, 1))
+def _window(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The taps and strides of a pooling."""
+    node.refuse("dilations", max(node.attribute("dilations", [1])) > 1)
+    return tuple(node.attribute("kernel_shape")), tuple(node.attribute("strides", (1, 1)))
+
+
+@_planar
+def max_pool(node: Node) -> Flow:
+    taps, strides = _window(node)
     x, padding = _padded(node, taps, strides, value=-3e38)
-    return Flow(ops.max_pool(x, tuple(taps), tuple(strides), padding), node.shape, True)
+    return Flow(ops.max_pool(x, taps, strides, padding), node.shape, True)
 
 
-def _alone(node: Node, dtype: str) -> Callable[[np.ndarray], list[np.ndarray]]:
-    """The node in ONNX Runtime, as a function of its first input."""
-    names = [f"input{index}" if name else "" for index, name in enumerate(node.proto.input)]
-    proto = helper.make_node(node.proto.op_type, names, node.proto.output)
-    proto.attribute.extend(node.proto.attribute)
-    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    graph = helper.make_graph(
-        [proto],
-        "alone",
-        [helper.make_tensor_value_info(names[0], kind, node.inputs[0].shape)],
-        list(map(helper.make_empty_tensor_value_info, proto.output)),
-        [
-            numpy_helper.from_array(node.constant(index), name)
-            for index, name in enumerate(names)
-            if index and name
-        ],
-    )
-    opsets = [helper.make_opsetid("", node.opset)]
-    version = max(onnx.helper.find_min_ir_version_for(opsets), 4)
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=version)
-    session = session_for(model.SerializeToString())
-    return lambda inputs: session.run(None, {names[0]: inputs.astype(dtype)})
-
-
-def _rearranged(node: Node) -> list[Flow]:
-    """For an operator that only moves values: run on their places, it tells where each goes."""
-    x: Flow = node.inputs[0]
-    count = math.prod(x.shape)
-    results = []
-    for places in _alone(node, "float64")(np.arange(count).reshape(x.shape)):
-        taken = ops.take(x.stacked((count,)), places.ravel().astype("int32"), axis=1)
-        results.append(Flow(ops.reshape(taken, (-1, *places.shape)), places.shape))
-    return results
-
-
-def _resampled(node: Node) -> Flow:
-    """For an operator that is one matrix along the rows, and another along the columns."""
-    x: Flow = node.inputs[0]
-    run, result = _alone(node, "float32"), x.stacked()
-    level = run(np.ones(x.shape))[0]
-    # Zero padding dims the edges, so each matrix is read where the other one is brightest.
-    brightest = np.unravel_index(level.argmax(), level.shape)
-    for axis, size in enumerate(x.shape):
-        line: Any = (*brightest[:axis], slice(None), *brightest[axis + 1 :])
-        if size == node.shape[axis] and axis < 2 and node.proto.op_type != "Pad":
-            continue
-        shape = [-1 if each == axis else 1 for each in range(len(x.shape))]
-        stripes = (np.broadcast_to(row.reshape(shape), x.shape) for row in np.eye(size))
-        matrix = np.stack([run(stripe)[0][line] for stripe in stripes]) / level.max()
-        if matrix.shape != (size, size) or not np.array_equal(matrix, np.eye(size)):
-            moved = ops.matmul(ops.moveaxis(result, axis + 1, -1), matrix.astype("float32"))
-            result = ops.moveaxis(moved, -1, axis + 1)
-    return node.flow(result * level.max())
-
-
-def _average_pool(node: Node) -> Flow:
-    taps, strides = node.attribute("kernel_shape"), node.attribute("strides", (1, 1))
+def average_pool(node: Node) -> Flow:
+    taps, strides = _window(node)
     if len(taps) != 2 or np.any(_pads(node, taps, strides)):
-        return _resampled(node)
-    pooled = ops.average_pool(node.inputs[0].image(), tuple(taps), tuple(strides), "valid")
+        # ONNX Runtime's own forms of it come here too.
+        plain = {
+            k: v for k, v in node.attributes.items() if k not in ("channels_last", "dilations")
+        }
+        return resampled(node.on(node.inputs[0], operator="AveragePool", attributes=plain))
+    pooled = ops.average_pool(node.inputs[0].image(), taps, strides, "valid")
     return Flow(pooled, node.shape, True)
 
 
-def _pad(node: Node) -> Flow:
-    x: Flow = node.inputs[0]
-    pads = np.reshape(node.constant(1, "pads"), (2, -1)).T.tolist()
-    if (
-        node.attribute("mode", "constant") != "constant"
-        or np.min(pads) < 0
-        or len(pads) != len(x.shape)
-    ):
-        return _resampled(node)
-    value = np.float32(node.constant(2, "value", 0.0)).item()
-    if x.is_image and pads[0] == [0, 0]:
-        pads = [pads[axis] for axis in (0, 2, 3, 1)]
-        return Flow(ops.pad(x.tensor, pads, constant_values=value), node.shape, True)
-    return node.flow(ops.pad(x.stacked(), [[0, 0], *pads], constant_values=value))
+def channels_last(operator: Operator, default: bool = False) -> Operator:
+    """Lets an operator follow ONNX Runtime's attribute of that name."""
+
+    def in_either_order(node: Node) -> Flow:
+        if not node.attribute("channels_last", default):
+            return operator(node)
+        last = len(node.shape) - 1
+        first = [0, last, *range(1, last)]
+        x, shape = node.inputs[0].transpose(first), tuple(node.shape[axis] for axis in first)
+        result = operator(node.on(x, *node.inputs[1:], shape=shape))
+        return result.transpose([0, *range(2, last + 1), 1])
+
+    return in_either_order
 
 
-def _transpose(node: Node) -> Flow:
-    x: Flow = node.inputs[0]
-    order = list(node.attribute("perm", range(len(x.shape))[::-1]))
-    if x.is_image and order == [0, 2, 3, 1]:
-        return node.flow(x.tensor)
-    if order == [0, 3, 1, 2]:
-        return Flow(ops.reshape(x.stacked(), (-1, *x.shape[1:])), node.shape, True)
-    return node.flow(ops.transpose(x.stacked(), [0, *(axis + 1 for axis in order)]))
-
-
-def _concatenate(node: Node) -> Flow:
-    axis = node.attribute("axis") % len(node.shape)
-    if axis == 1 and all(isinstance(each, Flow) and each.is_image for each in node.inputs):
-        return Flow(ops.concatenate([each.tensor for each in node.inputs], -1), node.shape, True)
-    flow = next(each for each in node.inputs if isinstance(each, Flow))
-    zero = ops.zeros_like(flow.stacked()[(slice(None), *[slice(1)] * len(node.shape))])
-    parts = [
-        each.stacked() if isinstance(each, Flow) else zero + each[None].astype("float32")
-        for each in node.inputs
-    ]
-    return node.flow(ops.concatenate(parts, axis=axis + 1))
-
-
-def _reshape(node: Node) -> Flow:
-    return Flow(node.inputs[0].stacked(node.shape), node.shape)
-
-
-OPERATORS: dict[str, Callable[[Node], Any]] = {
-    "AveragePool": _average_pool,
-    "Concat": _concatenate,
-    "Conv": _convolution,
+OPERATORS: dict[str, Operator] = {
+    "AveragePool": average_pool,
+    "Conv": convolution,
     "ConvTranspose": _transposed_convolution,
-    "MaxPool": _max_pool,
-    "Pad": _pad,
-    "Transpose": _transpose,
-    **dict.fromkeys(("Resize", "Upsample"), _resampled),
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
-    **dict.fromkeys(
-        ("DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile"), _rearranged
-    ),
+    "MaxPool": max_pool,
+    "com.microsoft.NhwcMaxPool": channels_last(max_pool, default=True),
 }

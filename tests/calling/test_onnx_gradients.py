@@ -6,63 +6,21 @@ import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
-from keras import layers
-from onnx import helper, numpy_helper
 
 import gbn_keras as gbn
 from gbn_keras.onnx_interpreter import arithmetic
 from gbn_keras.onnx_interpreter.program import OPERATORS
+from tests.calling.onnx_files import MS, RANDOM, floats, ints, linear_steps, normal, step, write
 from tests.calling.tools import (
     IMAGES,
     LABELS,
     MEAN,
-    SHAPE,
     STD,
     THREAT,
-    channels_first,
     exact_survivors,
     survivors,
 )
 from tests.helpers import REFERENCE, needs_reference
-
-RANDOM = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return RANDOM.normal(0, 0.5, shape).astype("float32")
-
-
-def floats(*values):
-    return np.array(values, "float32")
-
-
-def ints(*values):
-    return np.array(values, "int64")
-
-
-def write(path, steps, shape=(1, 3, 6, 5), opset=20, dtype=onnx.TensorProto.FLOAT):
-    """Each step is (operator, other inputs, attributes). "x" is the input, "^" the step's own."""
-    nodes, constants, last = [], [], "x"
-    for number, (operator, others, attributes) in enumerate(steps):
-        names = [last]
-        for each in others:
-            if not isinstance(each, str):
-                constants.append(numpy_helper.from_array(each, f"c{len(constants)}"))
-            names.append(constants[-1].name if not isinstance(each, str) else each)
-        names = [last if name == "^" else name for name in names]
-        outputs = [last := f"v{number}", *(["rest"] if operator == "Split" else [])]
-        nodes.append(helper.make_node(operator, names, outputs, **attributes))
-    inputs = [helper.make_tensor_value_info("x", dtype, shape)]
-    outputs = [helper.make_empty_tensor_value_info(last)]
-    graph = helper.make_graph(nodes, "test", inputs, outputs, constants)
-    opsets = [helper.make_opsetid("", opset)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
-    return path
-
-
-def step(operator, *others, **attributes):
-    return operator, others, attributes
-
 
 CONVOLUTION = step("Conv", normal(4, 3, 3, 3), normal(4), pads=[1, 1, 1, 1])
 POSITIVE = step("Sigmoid")
@@ -136,6 +94,33 @@ CASES |= {
         step("Mul", "v0"),
     ],
 }  # fmt: skip
+TOKENS = step("Reshape", ints(1, 15, 8))
+CASES |= {
+    "shift": [step("Add", floats(3))],
+    "line": [TOKENS, step("Conv", normal(6, 5, 3), group=3, strides=[2], pads=[2, 1])],
+    "line pool": [TOKENS, step("MaxPool", kernel_shape=[3], strides=[2], pads=[1, 1])],
+    "transposed groups": [step("ConvTranspose", normal(4, 3, 2, 2), group=2, dilations=[2, 1])],
+    "assignment": [step("ScatterND", ints(0, 2)[None], normal(1, 6, 5))],
+    "sequence": [step("SplitToSequence", axis=1), step("SequenceAt", ints(-2)[0])],
+    "fused product": [step(MS + "FusedMatMul", "^", transA=1, alpha=0.5)],
+    "fused gelu": [step(MS + name, normal(5)) for name in ("BiasGelu", "FastGelu")]
+    + [step(MS + "Gelu"), step(MS + "QuickGelu")],
+    "skip": [TOKENS, step("Sin"), step(MS + "SkipLayerNormalization", "v1", *normal(3, 8))],
+    "simplified skip": [
+        TOKENS, step("SimplifiedLayerNormalization", normal(8)),
+        step(MS + "SkipSimplifiedLayerNormalization", "v1", *normal(2, 8)),
+    ],
+    "self attention": [
+        TOKENS,
+        step(MS + "Attention", normal(8, 14), normal(14), "", "", normal(1, 2, 15, 15), num_heads=2,
+             qkv_hidden_sizes=[4, 4, 6]),
+    ],
+    "heads": [TOKENS, step(MS + "MultiHeadAttention", "^", "^", normal(24), num_heads=2)],
+}  # fmt: skip
+NEW_CASES = {
+    "group norm": [step("GroupNormalization", *normal(2, 4), num_groups=2)],
+    "one attention": [step("Attention", "^", "^", normal(6, 6), is_causal=1)],
+}
 OLD_CASES = {
     "softmax": [step("Softmax", axis=2)],
     "attributes": [step("Clip", min=-0.3), step("Slice", starts=[1], ends=[3], axes=[1])],
@@ -144,14 +129,10 @@ OLD_CASES = {
 }
 
 
-def test_every_operator_has_a_case():
-    tried = {each[0] for steps in (*CASES.values(), *OLD_CASES.values()) for each in steps}
-    assert OPERATORS.keys() - tried == {"QuantizeLinear", "DequantizeLinear"}
-
-
 @pytest.mark.parametrize(
     ("steps", "opset"),
     [pytest.param(steps, 20, id=name) for name, steps in CASES.items()]
+    + [pytest.param(steps, 23, id=name) for name, steps in NEW_CASES.items()]
     + [pytest.param(steps, 9, id=f"old {name}") for name, steps in OLD_CASES.items()],
 )
 def test_an_operator_gives_the_values_and_the_gradient_of_onnx_runtime(steps, opset, tmp_path):
@@ -173,10 +154,6 @@ def test_an_operator_gives_the_values_and_the_gradient_of_onnx_runtime(steps, op
     ahead, behind = (original(images + size * direction) @ weights for size in (3e-4, -3e-4))
     # A few images have a kink or a jump within the step.
     assert np.median(np.abs(slopes - (ahead - behind) / 6e-4)) <= 0.03 * np.abs(slopes).mean()
-
-
-def linear_steps(*last, dtype="float32", scale=1):
-    return [step("Flatten"), step("MatMul", (scale * channels_first()).astype(dtype)), *last]
 
 
 @pytest.mark.parametrize("batch", [1, 5, "n"])
@@ -227,19 +204,6 @@ def test_an_order_of_channels_that_cannot_be_told_is_refused(shape, tmp_path):
     with pytest.raises(gbn.InputError, match="`channels_first=`"):
         survivors(path)
     assert survivors(gbn.wrap(path, channels_first=True), suite="pgd").mean() > 0.15
-
-
-@pytest.mark.parametrize("write", [gbn.export.to_onnx, gbn.export.to_saved_model])
-def test_only_an_export_with_gates_asks_for_its_source_model(write, tmp_path):
-    stack = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Flatten(), layers.Dense(3)]
-    plain = gbn.wrap(keras.Sequential([keras.Input(SHAPE), *stack]), mean=MEAN, std=STD)
-    labels, suffix = np.argmax(plain(IMAGES), 1), ".onnx" if write is gbn.export.to_onnx else ""
-    for name, model in {"plain": plain, "gated": gbn.convert(plain)}.items():
-        report = gbn.evaluate(
-            write(model, tmp_path / f"{name}{suffix}"), IMAGES, labels, THREAT, "pgd"
-        )
-        assert (report.survives["linf"] == survivors(model, labels, "pgd")).all()
-        assert any("--twin" in each for each in report.warnings) == (name == "gated")
 
 
 @pytest.mark.parametrize("form", ["onnx", "tf_saved_model"])

@@ -166,23 +166,17 @@ def test_evaluate_repeats_the_runs_report_and_saves_real_examples(trained, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("model", "has_twin", "kinds"),
-    [
-        ("model.onnx", False, {"black-box", "white-box"}),
-        ("saved_model", False, {"black-box", "white-box"}),
-        ("model.onnx", True, {"black-box", "white-box", "gate-aware"}),
-    ],
+    ("model", "has_twin"), [("model.onnx", False), ("saved_model", False), ("model.onnx", True)]
 )
-def test_exports_get_the_attacks_that_they_allow(tiny, tmp_path, model, has_twin, kinds):
+def test_exports_get_every_kind_of_attack(tiny, tmp_path, model, has_twin):
     flags = ["--data", str(tiny.parent / "data.npz"), "--suite", "quick", "--out", str(tmp_path)]
     assert (
         evaluate.main([str(tiny / model), *flags, *(["--twin", str(tiny)] if has_twin else [])])
         == 0
     )
     summary = report(tmp_path)
-    assert {row["access"] for row in summary["attacks"]} == kinds
-    assert any("out of reach" in warning for warning in summary["warnings"]) != has_twin
-    assert summary["is_complete"] == has_twin
+    assert {row["access"] for row in summary["attacks"]} == {"black-box", "white-box", "gate-aware"}
+    assert summary["is_complete"]
     assert summary["union"] <= report(tiny)["union"] + 0.1 < 1
 
 
