@@ -9,7 +9,7 @@ from collections.abc import Iterable
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def as_cell(text: str) -> str:
+def _as_cell(text: str) -> str:
     """A spreadsheet would run a text that starts like a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
@@ -19,7 +19,7 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     for row in rows:
         # The writer quotes a carriage return only if its own line end has one.
         csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(
-            as_cell(cell) if isinstance(cell, str) else cell for cell in row
+            _as_cell(cell) if isinstance(cell, str) else cell for cell in row
         )
         lines.append(line.getvalue().removesuffix("\r\n") + "\n")
     return "".join(lines)

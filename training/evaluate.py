@@ -124,15 +124,13 @@ def _evaluate(
     cluster: Cluster,
     began: float,
 ) -> None:
-    import gbn_keras as gbn
-    from gbn_keras.evaluation.evaluate import Task, usual_threat
+    from gbn_keras.evaluation.evaluate import usual_threat
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels
     from training.audit import Audit
     from training.data import describe_data, left_out_table
-    from training.data.selection import attack_order
     from training.model_data import resize_rule_for
-    from training.reporting.assessment import Assessment, images_of
+    from training.reporting.assessment import Assessment
 
     with cluster.scope():
         model = model_of(arguments)
@@ -159,18 +157,33 @@ def _evaluate(
             for path in (arguments.twin, arguments.surrogate)
         )
         functions = [each and each.function for each in (model, source, surrogate)]
-    order = attack_order(data.test, rules)
-    test = order.first(settings.examples)
-    images, radii = images_of(test), radii or usual_threat(data.image_shape).radii
+    flags = as_flags(preprocessing) + [
+        word for name in arguments.imports for word in ("--import", name)
+    ]
+    if arguments.resize or data.resize_rule != resize_rule_for(model, None):
+        flags += ["--resize", data.resize_rule]
+    flags += ["--classes", str(arguments.classes)] if arguments.classes else []
+    switches = {"--trust": arguments.trust, "--black-box": arguments.black_box}
+    flags += [flag for flag, is_on in switches.items() if is_on]
+    for flag, helper in {"twin": source, "surrogate": surrogate}.items():
+        flags += [f"--{flag}", str(getattr(arguments, flag))] if helper else []
+    assessment = Assessment(
+        folder,
+        cluster,
+        settings,
+        data,
+        rules,
+        arguments.model,
+        findings=audit.findings,
+        flags=flags,
+        saves_examples=arguments.save_examples,
+    )
+    radii = radii or usual_threat(data.image_shape).radii
     requirements.require_measurable(arguments.require, radii, settings.suite != "none")
-    task = Task(
+    task = assessment.task(
         functions[0],
-        images,
-        test.labels,
-        gbn.ThreatModel(**radii),
-        settings.suite,
-        settings.seed,
-        settings.batch_size,
+        radii,
+        batch_size=settings.batch_size,
         source_model=functions[1],
         surrogate=functions[2],
         curves=arguments.curves,
@@ -178,8 +191,8 @@ def _evaluate(
         minutes=arguments.minutes,
     )
     classifier, white_box = task.classifiers()
-    labels = checked_labels(order.first().labels, len(data.test), classifier.num_classes)
-    labels = labels[: len(test)]
+    labels = checked_labels(assessment.order.first().labels, len(data.test), classifier.num_classes)
+    images, labels = task.images, labels[: len(task.images)]
     is_attacked = settings.suite != "none" or arguments.curves
     if is_attacked and not white_box.is_differentiable and not arguments.black_box:
         raise InputError(
@@ -218,16 +231,6 @@ def _evaluate(
     cluster.say(f"Device: {cluster.describe()}. Precision: float32.")
     if hint := cluster.unused_gpu():
         cluster.say(hint)
-    flags = as_flags(preprocessing) + [
-        word for name in arguments.imports for word in ("--import", name)
-    ]
-    if arguments.resize or data.resize_rule != resize_rule_for(model, None):
-        flags += ["--resize", data.resize_rule]
-    flags += ["--classes", str(arguments.classes)] if arguments.classes else []
-    switches = {"--trust": arguments.trust, "--black-box": arguments.black_box}
-    flags += [flag for flag, is_on in switches.items() if is_on]
-    for flag, helper in {"twin": source, "surrogate": surrogate}.items():
-        flags += [f"--{flag}", str(getattr(arguments, flag))] if helper else []
 
     def on_start() -> None:
         stored.write(folder, wanted, is_finished=False)
@@ -237,18 +240,7 @@ def _evaluate(
         else:
             (folder / "left_out.csv").unlink(missing_ok=True)
 
-    Assessment(
-        folder=folder,
-        cluster=cluster,
-        data=settings.data,
-        dataset=data,
-        order=order,
-        model_path=arguments.model,
-        flags=flags,
-        findings=audit.findings,
-        saves_examples=arguments.save_examples,
-        minutes=arguments.minutes,
-    ).run(task, audit.warnings, began=began, on_start=on_start)
+    assessment.run(task, audit.warnings, began=began, on_start=on_start)
     if cluster.is_chief:
         stored.write(folder, wanted, is_finished=True)
         print(folders.listing(folder))

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gbn_cli.arguments import add_model_arguments, import_modules, preprocessing_of
+from gbn_cli.arguments import add_model_arguments, add_resize_argument
 from gbn_cli.commands import Parser, run_command
-from gbn_cli.loading import LoadedModel, load_model
+from gbn_cli.loading import LoadedModel, model_of
 from gbn_core.destination import require_free, staged
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
-from gbn_core.pixels import FULL_DECODE_CROP, RESIZE_RULES, check_pixels
+from gbn_core.pixels import FULL_DECODE_CROP, check_pixels
 from gbn_core.predictor import describe_guesses
 from training.cells import csv_text, one_line
 from training.recipes import Recipe, overridden
@@ -46,9 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--csv", type=Path, metavar="FILE", help="write the answers to this new file instead"
     )
     parser.add_argument("--image-size", metavar="HxW", help="for a model that takes any size")
-    parser.add_argument(
-        "--resize", choices=RESIZE_RULES, help="for a model that stores no rule (default: crop)"
-    )
+    add_resize_argument(parser)
     return run_command(parser, _run, argv)
 
 
@@ -63,9 +61,7 @@ def _run(arguments: argparse.Namespace) -> None:
             "or folders that hold some."
         )
     size = overridden(Recipe(), {"image_size": arguments.image_size}).image_size
-    preprocessing = preprocessing_of(arguments)
-    import_modules(arguments.imports)
-    model = load_model(arguments.model, preprocessing)
+    model = model_of(arguments)
     rows, failures = [Answer("file", "class", "probability", "error")], 0
     for answer in _answers(model, files, size, arguments.resize):
         if answer.error:
@@ -105,7 +101,7 @@ def _answers(
     from training.data.limits import check_memory
     from training.data.survey import depth_of
     from training.data.threads import in_threads
-    from training.model_data import file_shape_for, resize_rule_for
+    from training.model_data import class_names_for, file_shape_for, resize_rule_for
 
     shape, rule = file_shape_for(model, size), resize_rule_for(model, resize)
     check_pixels(f"The input of {model.path}", *shape[:2])
@@ -117,7 +113,7 @@ def _answers(
         print(f"Guessed about the 16-bit files: they hold {depth}-bit values.", file=sys.stderr)
     predictor = model.predictor(shape)
     kind = predictor.output_type
-    names = model.metadata.class_names or range(kind.num_classes)
+    names = class_names_for(model, kind.num_classes) or range(kind.num_classes)
 
     def read(file: Path) -> np.ndarray | str:
         if not file.is_file():  # Opening a pipe would wait for ever.

@@ -88,6 +88,15 @@ def test_the_csv_has_a_row_for_every_file_and_replaces_nothing(folder, capsys):
         assert f"no image file at {nothing}" in refused(predict.main, capsys, *COMMAND, nothing)
 
 
+def test_a_file_of_classes_names_the_answers(folder, capsys):
+    paint("a.png", 2)
+    (folder / "names.txt").write_text("\n".join(COLOURS))
+    assert predict.main([*COMMAND, "--classes", "names.txt", "a.png"]) == 0
+    assert capsys.readouterr().out == f"a.png\tblue\t{SURE}\n"
+    (folder / "names.txt").write_text("red\nlime\n")
+    assert "2 names" in refused(predict.main, capsys, *COMMAND, "--classes", "names.txt", "a.png")
+
+
 def test_the_manuals_lines_give_the_pixels_of_our_loader(folder):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
     [code] = (ast.parse(block) for block in blocks if "def as_input" in block)

@@ -8,6 +8,7 @@ import tomllib
 import filelock
 import keras
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -121,6 +122,39 @@ def test_the_report_vouches_for_the_onnx_file(trained):
         count * (summary["clean"] - each["accuracy"]) for each in summary["norms"].values()
     )
     assert summary["export_check"] == {"images": count, "examples": round(broken), "differing": 0}
+
+
+@pytest.mark.parametrize("is_near_tie", [True, False])
+def test_an_onnx_file_that_answers_otherwise_is_noticed(tiny, copy, tmp_path, is_near_tie):
+    """The file turns its logits round for one image, as a tied gate might, or for all."""
+    data = np.load(tiny.parent / "data.npz")
+    images, model = data["x_test"] / np.float32(255), onnx.load(copy / "model.onnx")
+    [logits] = onnxruntime.InferenceSession(copy / "model.onnx").run(["logits"], {"images": images})
+    image = images[np.flatnonzero(logits.argmax(1) == data["y_test"])[0]]
+    for node in model.graph.node:
+        node.output[:] = ["own" if name == "logits" else name for name in node.output]
+    make, constants = onnx.helper.make_node, {"image": image, "near": 1e-3 if is_near_tie else 9}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.float32(value), name) for name, value in constants.items()
+    )
+    model.graph.node.extend(
+        [
+            make("Sub", ["images", "image"], ["change"]),
+            make("Flatten", ["change"], ["flat"]),
+            make("ReduceL2", ["flat"], ["distance"], axes=[1]),
+            make("Less", ["distance", "near"], ["is_near"]),
+            make("Neg", ["own"], ["turned"]),
+            make("Where", ["is_near", "turned", "own"], ["logits"]),
+        ]
+    )
+    onnx.save(model, copy / "model.onnx")
+    assert evaluate.main([str(copy), "--suite", "none", "--out", str(tmp_path / "a")]) == 0
+    summary, named = report(tmp_path / "a"), "model.onnx" if is_near_tie else "model.keras"
+    assert summary["model_sha256"] == hashlib.sha256((copy / named).read_bytes()).hexdigest()
+    assert any("does not vouch" in each for each in summary["warnings"]) != is_near_tie
+    assert any("on 1 of 20 images" in each for each in summary["notes"]) == is_near_tie
+    lost = 0.05 if is_near_tie else 0
+    assert summary["clean"] == summary["test_clean"] == pytest.approx(report(tiny)["clean"] - lost)
 
 
 def test_the_page_stands_alone_and_class_names_stay_text(trained):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib
 import json
@@ -30,8 +31,8 @@ from gbn_keras.evaluation.state import Evaluation
 from gbn_keras.evaluation.summary import RecordedExamples
 from training.cluster import Cluster
 from training.data import Data, Split, describe_resize
-from training.data.selection import AttackOrder
-from training.recipes.schema import parse_radius
+from training.data.selection import AttackOrder, attack_order
+from training.recipes.schema import Recipe, parse_radius
 from training.reporting.export_check import checked_on
 from training.reporting.image_table import image_table
 from training.reporting.page import render_page
@@ -42,7 +43,7 @@ from training.reporting.sharing import ClusterExecutor
 CLEAN_PASS_SHARE, CLEAN_PASS_LEAST_SECONDS = 0.2, 5.0
 
 
-def images_of(split: Split) -> Images:
+def _images_of(split: Split) -> Images:
     return Images(split.images, len(split), split.image_shape)
 
 
@@ -50,25 +51,35 @@ def images_of(split: Split) -> Images:
 class Assessment:
     """
     Attributes:
-        data: What `--data` named.
-        order: Of the test set. The task's images are its first.
+        settings: They name the data, the suite, the seed and the number of images to attack.
+        rules: The `DataRules` that order the test set.
         model_path: As the user would give it. For a run's folder, the report is of its ONNX file.
         findings: Sentences on how the labels were mapped and the preprocessing was found.
         flags: The words of the command that would repeat it, beyond those of the task.
-        minutes: The whole command's budget, if it has one.
     """
 
     folder: Path
     cluster: Cluster
-    data: str
+    settings: Recipe
     dataset: Data
-    order: AttackOrder
+    rules: int
     model_path: Path
     findings: Sequence[str] = ()
     flags: Sequence[str] = ()
     saves_examples: bool = False
     gate_accuracies: Sequence[float] = ()
-    minutes: float | None = None
+
+    @functools.cached_property
+    def order(self) -> AttackOrder:
+        return attack_order(self.dataset.test, self.rules)
+
+    def task(self, model: Any, radii: dict[str, float], **options: Any) -> Task:
+        """On the first images of `order`. `options` are those of `Task`."""
+        test, settings = self.order.first(self.settings.examples), self.settings
+        threat = gbn.ThreatModel(**radii)
+        return Task(
+            model, _images_of(test), test.labels, threat, settings.suite, settings.seed, **options
+        )
 
     def run(
         self,
@@ -94,16 +105,17 @@ class Assessment:
                 migrations.remove_batch_files(self.folder)
 
         if self.cluster.is_chief:
-            task = dataclasses.replace(task, verbose=True, test=self._whole_test())
+            task = dataclasses.replace(task, verbose=True, test=self._whole_test(task))
         began = time.monotonic() if began is None else began
         with contextlib.closing(self._record()) as record:
             report = task.run(record, ClusterExecutor(self.cluster), began, start)
             if self.cluster.is_chief:
                 self._write(task, report, warnings)
 
-    def _whole_test(self) -> WholeTest:
-        test, seconds = self.order.first(), 60 * (self.minutes or math.inf) * CLEAN_PASS_SHARE
-        return WholeTest(images_of(test), test.labels, max(seconds, CLEAN_PASS_LEAST_SECONDS))
+    def _whole_test(self, task: Task) -> WholeTest:
+        minutes = task.minutes or self.settings.minutes or math.inf
+        test, seconds = self.order.first(), 60 * minutes * CLEAN_PASS_SHARE
+        return WholeTest(_images_of(test), test.labels, max(seconds, CLEAN_PASS_LEAST_SECONDS))
 
     def _data_notes(self, count: int) -> list[str]:
         notes = [self.order.note(count), *self.dataset.notes]
@@ -131,7 +143,7 @@ class Assessment:
         assert isinstance(examples, RecordedExamples)
         export, check = self.model_path / "model.onnx", None
         if (self.model_path / "config.toml").is_file() and export.is_file():
-            report, check = checked_on(export, report, examples, self._whole_test().images)
+            report, check = checked_on(export, report, examples, _images_of(self.order.first()))
         report = dataclasses.replace(
             report,
             warnings=list(dict.fromkeys([*warnings, *report.warnings])),
@@ -177,7 +189,7 @@ class Assessment:
 
     def _settings(self, task: Task) -> dict[str, str]:
         values = {
-            "data": self.data,
+            "data": self.settings.data,
             "image-size": "x".join(map(str, task.images.shape[:2])),
             **{norm: _exactly(norm, radius) for norm, radius in task.threat.radii.items()},
             "suite": task.suite,
@@ -192,7 +204,7 @@ class Assessment:
         backend = keras.backend.backend()
         return {
             "model": str(self.model_path),
-            "data": self.data,
+            "data": self.settings.data,
             "command": shlex.join(command),
             "device": self.cluster.describe(),
             "gbn-keras": gbn.__version__,
@@ -207,11 +219,13 @@ def _exactly(norm: str, radius: float) -> str:
 
 
 def _named(given: Path, task: Task) -> dict[str, Any]:
-    """The model's short name, and its files with their SHA-256, the largest first."""
+    """The model's short name, and its files with their SHA-256, the main one first."""
     source, path = parts_of(task.model)[0], locate_model(given)[1]
-    files = source.files() if hasattr(source, "files") else [path, *path.rglob("*")]
+    files = source.files() if hasattr(source, "files") else [path]
+    if path.is_dir() and files == [path]:
+        files = sorted(filter(Path.is_file, path.rglob("*")), key=lambda e: (-e.stat().st_size, e))
     digests = []
-    for file in sorted(filter(Path.is_file, files), key=lambda each: (-each.stat().st_size, each)):
+    for file in files:
         with file.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
         digests.append({"name": file.name, "sha256": digest})

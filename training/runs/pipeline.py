@@ -22,9 +22,8 @@ from gbn_keras.rewriting import float32_rules, rewrite
 from training import folders
 from training.cluster import Cluster
 from training.data import Data, Split, hold_out, left_out_table, stratified_sample
-from training.data.selection import attack_order
 from training.recipes import Recipe, from_toml, to_toml
-from training.reporting.assessment import Assessment, images_of
+from training.reporting.assessment import Assessment
 from training.run_data import data_of
 from training.runs import assembly, checkpoints
 from training.runs.announcement import describe_forecast, describe_model
@@ -71,8 +70,7 @@ def run_pipeline(
         require_room(
             recipe, method, classifier, data.image_shape, min(recipe.batch_size, len(train))
         )
-    order = attack_order(data.test, recipe.data_rules)
-    test = order.first(recipe.examples)
+    to_attack = min(recipe.examples, len(data.test))
 
     trained = in_precision(classifier, recipe.precision, trial_shape)
     with cluster.scope():
@@ -85,7 +83,7 @@ def run_pipeline(
     attacks = time_attacks(classifier, recipe, train) if is_timed else None
     if attacks is not None and not has_begun:
         timing = time_training(steps, recipe, train, attacks)
-        counts = len(train), len(validation), len(test), len(data.class_names)
+        counts = len(train), len(validation), to_attack, len(data.class_names)
         forecast = Forecast(timing, attacks, time.monotonic() - began, *counts)
         recipe = _agreed(forecast.fitted(recipe), cluster)
         train = _sample(train_on, recipe)
@@ -124,32 +122,21 @@ def run_pipeline(
         recipe = _agreed(recipe.model_copy(update={"examples": count, "to_fit": []}), cluster)
         if cluster.is_chief:
             store_recipe(folder, recipe)
-        if recipe.examples < len(test):
+        if recipe.examples < to_attack:
             cluster.say(f"There is time to attack {recipe.examples} of the test images.")
-        test = test.take(slice(recipe.examples))
     # A backbone's features fill memory, and larger batches are no quicker on a CPU.
     batch_size = recipe.batch_size if recipe.model in BACKBONES else Task.batch_size
-    threat, images = gbn.ThreatModel(**recipe.radii), images_of(test)
-    task = Task(
-        classifier,
-        images,
-        test.labels,
-        threat,
-        recipe.suite,
-        recipe.seed,
-        batch_size,
-        is_just_trained=True,
-    )
-    Assessment(
-        folder=folder,
-        cluster=cluster,
-        data=recipe.data,
-        dataset=data,
-        order=order,
+    assessment = Assessment(
+        folder,
+        cluster,
+        recipe,
+        data,
+        recipe.data_rules,
         model_path=folder,
         gate_accuracies=model.gate_accuracies,
-        minutes=recipe.minutes,
-    ).run(task, warnings)
+    )
+    task = assessment.task(classifier, recipe.radii, batch_size=batch_size, is_just_trained=True)
+    assessment.run(task, warnings)
 
     if cluster.is_chief:
         print(folders.listing(folder))
