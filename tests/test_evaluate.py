@@ -211,6 +211,25 @@ def test_standard_ends_with_apgd_on_every_survivor(wrapped):
     assert rows["square"].attacked == 6 and report.is_complete
 
 
+@pytest.mark.parametrize(("to", "names"), [(0.54, ["first", "then"]), (0.46, ["first"])])
+def test_a_stage_follows_only_one_that_broke_an_image(monkeypatch, to, names):
+    first = Scripted("linf", 0.1, change=push(lambda n: n < 1, to), label="first")
+    then = Scripted("linf", 0.1, change=push(lambda n: n < 4), label="then")
+    stages = [Stage("first", (first,)), Stage("then", (then,), follows="first")]
+    monkeypatch.setitem(suites.SUITES, "two", Suite(1, lambda *_: stages))
+    report = gbn.evaluate(*threshold_problem(), gbn.ThreatModel(linf=0.1), "two")
+    assert [row.name for row in report.attacks] == names
+    assert report.union == (0.6 if "then" in names else 1)
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
+def test_every_stage_that_is_followed_comes_earlier(norm):
+    earlier = {None}
+    for stage in stages_of("standard", norm):
+        assert stage.follows in earlier
+        earlier.add(stage.name)
+
+
 def test_a_rows_name_changes_no_figure(wrapped, monkeypatch):
     def found(name, seed=0):
         stage = Stage(name, (attacks.PGD("linf", 0.05, steps=2, step_size=0.02),))

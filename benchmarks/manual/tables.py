@@ -153,7 +153,6 @@ def memory(files: dict[str, Json]) -> str:
 _OF_SEVERAL_FILES = {"reports": reports, "timings": timings, "memory": memory}
 _OF_ONE_FILE: dict[str, Callable[[Json], str]] = {
     "comparison": comparison_table,
-    "photo_gates": photo_gates,
     "strength": strength,
     "suites": suite_times,
     "hidden_gradients": hidden_gradients,

@@ -13,6 +13,7 @@ from typing import Any
 import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
 import keras
 
+from benchmarks.manual.tables import photo_gates
 from benchmarks.measurements import Results
 from gbn_keras.choosing.run import ADAM
 from training.data import Split, hold_out, load_data, stratified_sample
@@ -84,6 +85,7 @@ def main() -> None:
         for variant in VARIANTS:
             key = f"{Path(arguments.data).stem}/{variant}/{seed}"
             results.get(key, run, variant, seed)
+    print(photo_gates(results.known), end="")
 
 
 if __name__ == "__main__":

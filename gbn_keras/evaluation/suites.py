@@ -298,6 +298,10 @@ def _standard(norm: str, radius: float, traits: Traits) -> list[Stage]:
     if traits.has_gradients:
         longer = attacks.Square(norm, radius)
         stages.append(_stage("square-long", longer, patience=0.1, follows="square"))
+    if norm == "linf":
+        # Where gates hide the gradient, a long search with fine squares finds what is left.
+        finer = attacks.Square(norm, radius, queries=15_000)
+        stages.append(_stage("square-gates", finer, patience=0.3, follows="soft-gates"))
     return stages
 
 
