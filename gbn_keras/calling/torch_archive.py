@@ -28,7 +28,7 @@ _MEMORY_FORMATS = {
 }  # fmt: skip
 _ON_SIZES = ("add", "sub", "mul", "floordiv", "truediv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
 # The operators that a file may call: those that PyTorch gives one of these tags, and these names.
-_TAGS = {torch.Tag.core, torch.Tag.pointwise, torch.Tag.reduction, torch.Tag.view_copy}
+_TAGS = {torch.Tag.core, torch.Tag.pointwise, torch.Tag.reduction}
 _NAMES = re.compile(
     r"(linear|bilinear|matmul|mv|dot|outer|einsum|tensordot|baddbmm|addmv|cdist|cosine_similarity"
     r"|conv(_transpose)?[123]d|_convolution|im2col|unfold|(adaptive_)?(avg|max)_pool[123]d"
@@ -44,6 +44,8 @@ _NAMES = re.compile(
     r"|tri[ul]|diag|eye|linspace|one_hot|masked_select|index_(add|copy|fill)|take_along_dim|argsort"
     r"|(new_)?(zeros|ones|full|empty|randn?)(_like)?|zero|lift_fresh(_copy)?|item|sym_\w+|median"
     r"|(std|var)(_mean)?|logsumexp|cumprod|floor_divide|divide|multiply|subtract|negative|absolute"
+    r"|(greater|less)(_equal)?|not_equal|flip(lr|ud)|ravel|diff|kron|pairwise_distance|bucketize"
+    r"|(view|slice|select|permute|transpose|expand|alias|detach|(un)?squeeze)_copy|randint|normal"
     r"|__(i?and|i?or|i?xor)__|fft_\w+|view_as_(real|complex)|real|imag|complex|fake_quantize_\w+)_?"
 )
 _BLOCKS = "torch.ops.higher_order.wrap_with_"
