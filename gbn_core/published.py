@@ -43,14 +43,12 @@ def processor_settings(config: dict[str, Any]) -> tuple[Preprocessing, int | Non
     kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
     if "size" not in config or kind.startswith(_IRREGULAR):
         return Preprocessing(), None, None
-    is_normalized = config.get("do_normalize", True)
-    values = Preprocessing(
-        round(255 * config.get("rescale_factor", 1 / 255), 6)
-        if config.get("do_rescale", True)
-        else 255,
-        *(config.get(key) if is_normalized else None for key in ("image_mean", "image_std")),
-        bgr=bool(config.get("do_flip_channel_order")),
-    )
+    factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+    mean, std = map(config.get, ("image_mean", "image_std"))
+    if not config.get("do_normalize", True):
+        mean = std = None
+    is_bgr = bool(config.get("do_flip_channel_order"))
+    values = Preprocessing(round(255 * factor, 6), mean, std, bgr=is_bgr)
     size, crop = config["size"], config.get("crop_size") if config.get("do_center_crop") else None
     if not isinstance(size, dict) or len({*size.values()} - {None}) != 1:
         return values, None, None

@@ -260,7 +260,7 @@ def test_a_failed_export_leaves_nothing(function, message, tmp_path):
         ({"shape": SHAPE}, {"class_names": ["one"]}, "3 classes, and 1 class names"),
         ({"shape": SHAPE}, {"class_names": "abc"}, "list of names"),
         ({"shape": SHAPE}, {"threat": {"l3": 1}}, "ThreatModel"),
-        ({"shape": SHAPE, "dtype": "uint8"}, {}, "uint8"),
+        ({"shape": SHAPE, "dtype": "int32"}, {}, "int32"),
     ],
 )
 def test_bad_arguments_are_refused(inputs, options, message, tmp_path):

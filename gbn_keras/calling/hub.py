@@ -106,8 +106,8 @@ def _loaded(path: Path, folder: Path, has_safetensors: bool) -> tuple[Any, Any]:
             **options,
         )
         # These would be drawn at random.
-        if missing := sorted(loading["missing_keys"]) or not config.num_labels:
-            lack = f"weights for {missing[0]}" if config.num_labels else "classes"
+        if (missing := loading["missing_keys"]) or not config.num_labels:
+            lack = f"weights for {min(missing)}" if missing else "classes"
             raise InputError(f"{path} is not a trained image classifier: it has no {lack}.")
         return module.eval(), transformers.AutoImageProcessor.from_pretrained(folder, **options)
     except ImportError as error:

@@ -175,7 +175,7 @@ def _evaluating(module: torch.nn.Module, records: bool = True) -> Iterator[None]
     """
     with _in_use, contextlib.ExitStack() as stack:
         # A module from `torch.export` has no `eval`, and a frozen one no `training`.
-        changes = [
+        changes: list[tuple[Any, str, Any]] = [
             (m, "training", False) for m in module.modules() if getattr(m, "training", False)
         ]
         changes += [(k, "fp32_precision", "ieee") for k in _KERNELS if k.fp32_precision != "none"]
