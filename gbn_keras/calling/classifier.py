@@ -324,6 +324,12 @@ class Classifier(Predictor):
         gap = relative_gap(found, expected)
         if gap <= (APPROXIMATE_TOLERANCE if self.source.is_approximate else TRANSLATION_TOLERANCE):
             return None
+        if self.source.is_approximate:
+            # In a deep model one other rounding sets off the rest, as does noise of one level.
+            noise = np.random.default_rng(0).uniform(-1 / 255, 1 / 255, images.shape)
+            nudged = self.outputs(np.clip(images + noise, 0, 1).astype("float32"))
+            if gap <= 2 * relative_gap(nudged, expected):
+                return None
         return f"its differentiable copy disagrees with it, by {gap:.2%}"
 
     def _scores_fit(self, images: np.ndarray) -> bool:
@@ -332,4 +338,6 @@ class Classifier(Predictor):
             return False
         # A softmax may run along another axis than that of the classes.
         rebuilt = ops.convert_to_numpy(self.own_outputs(self._logits_from(answer, np)))
-        return np.allclose(rebuilt, self.outputs(images), atol=SLACK, equal_nan=True)
+        is_rough = self.source.is_approximate
+        expected = self._answers(images, False).values if is_rough else self.outputs(images)
+        return np.allclose(rebuilt, expected, atol=SLACK, equal_nan=True)

@@ -15,6 +15,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import gbn_keras as gbn
 from gbn_keras.calling.wrapped import classifier_of
 from gbn_keras.onnx_interpreter import Program, Untranslatable
+from gbn_keras.onnx_interpreter.program import OPERATORS
 from tests.calling.onnx_files import MS, floats, ints, linear_steps, step, write
 from tests.calling.tools import IMAGES, LABELS, LOGITS, THREAT, exact_survivors
 
@@ -169,6 +170,18 @@ def test_a_quantised_softmax_that_rounds_to_zero_is_attacked_by_its_scores(tmp_p
     assert (onnxruntime.InferenceSession(path).run(None, {"x": INPUTS})[0] == 0).mean() > 0.5
     report = gbn.evaluate(path, IMAGES, LABELS, THREAT, "pgd")
     assert abs(report.union - exact_survivors().mean()) <= 2 / 24
+
+
+@pytest.mark.parametrize(("error", "is_used"), [(0.15, True), (3.0, False)])
+def test_a_copy_may_be_off_by_what_rounding_explains(error, is_used, tmp_path, monkeypatch):
+    def shifted(node):
+        return node.inputs[0]._replace(tensor=node.inputs[0].tensor + error)
+
+    # A step of one level moves the outputs by far more than a tenth.
+    ripples = [TO_LEVELS, TO_FLOATS, step("Mul", floats(30)), step("Sin"), step("Dropout")]
+    monkeypatch.setitem(OPERATORS, "Dropout", shifted)
+    path = write(tmp_path / "model.onnx", [*ripples, step("Flatten")])
+    assert classifier_of(path, IMAGES).is_differentiable == is_used
 
 
 def test_dynamic_quantisation_answers_each_image_as_if_alone(tmp_path):
