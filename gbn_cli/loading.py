@@ -30,6 +30,8 @@ class LoadedModel:
         path: The file or SavedModel folder. For a run folder, its `model.keras`.
         metadata: What was stored with it; empty for other people's files.
         image_shape: `(height, width, channels)`, with None for what the model leaves open.
+        is_packaged: Whether it was named as `pretrained:NAME`.
+        is_wrapped: Whether its file holds a result of `gbn.wrap`, with the preprocessing inside.
     """
 
     kind: Kind
@@ -40,6 +42,7 @@ class LoadedModel:
     preprocessing: Preprocessing
     opened: Any = None
     is_packaged: bool = False
+    is_wrapped: bool = False
 
     @property
     def is_from_a_run(self) -> bool:
@@ -50,7 +53,7 @@ class LoadedModel:
     def states_preprocessing(self) -> bool:
         """Whether its file settles what it takes. A uint8 input leaves the colour order open."""
         is_implied = self.source.preprocessing.has_values and not self.source.takes_bytes
-        return self.metadata.is_stored or is_implied or hasattr(self.opened, "seen_shapes")
+        return self.metadata.is_stored or is_implied or self.is_wrapped
 
     @functools.cached_property
     def function(self) -> Any:
@@ -92,17 +95,16 @@ def load_model(
     import keras
 
     from gbn_keras.calling.files import open_as
-    from gbn_keras.calling.keras_file import classifier_in, describe, known_image_shape
-    from gbn_keras.calling.wrapped import WrappedModel
+    from gbn_keras.calling.keras_file import classifier_in, describe
+    from gbn_keras.calling.wrapped import WrappedModel, image_shape_of
 
     opened, metadata = open_as(kind, path, trust)
     if isinstance(opened, keras.Layer):
         opened, metadata = classifier_in(opened), describe(opened, metadata)[1]
     wrapped = WrappedModel(opened, preprocessing)
     source = wrapped.source.in_float32()
-    shape: Any = known_image_shape(wrapped)
+    shape: Any = image_shape_of(wrapped, as_built=True) or (None,) * 3
     if preprocessing.channels_first is not None and None not in shape:
         metadata = dataclasses.replace(metadata, image_shape=shape)
-    return LoadedModel(
-        kind, path, metadata, shape, source, wrapped.preprocessing, opened, is_packaged
-    )
+    origin = is_packaged, isinstance(opened, WrappedModel)
+    return LoadedModel(kind, path, metadata, shape, source, wrapped.preprocessing, opened, *origin)

@@ -17,7 +17,7 @@ from gbn_core.source import Shape
 from gbn_keras.calling.measuring import measuring
 from training.class_order import better_order, sample_for_order
 from training.conventions import Race, Trial, likeliest_for, usual_trials
-from training.data import Data, require_test, stratified_sample
+from training.data import Data, Split, require_test, stratified_sample
 from training.data.labelling import BY_NUMBER, BY_POSITION, CLASSES_FILE, for_outputs
 from training.data.split import ImageShape
 from training.model_data import class_names_for, data_for, image_shape_for
@@ -54,29 +54,39 @@ class Audit:
         resize: str | None,
         rules: int,
         finds_out: bool,
+        is_renamed: bool = False,
     ) -> Self:
-        """Without `finds_out`, the images and preprocessing are as in earlier releases."""
+        """
+        Args:
+            finds_out: If false, the images and preprocessing are as in earlier releases.
+            is_renamed: Whether the model's class names are the user's, and not its file's.
+        """
         usual: list[ImageShape] = []
 
         def own_size(stored: ImageShape) -> tuple[int, int]:
             usual.append(stored)
             return _within_memory(image_shape_for(model), stored)
 
+        facts = model.metadata
+        is_ours = (
+            bool(model.is_from_a_run or facts.threat or facts.gating) and not model.is_packaged
+        )
         options: dict[str, Any] = {"resize": resize, "rules": rules}
         if finds_out:
-            options |= {"split": model.is_from_a_run and not model.is_packaged}
-            options |= {"choose_size": own_size}
+            options |= {"split": is_ours, "choose_size": own_size}
         audit = cls(model, data_for(source, size, model, False, **options), source)
         require_test(audit.data)
-        if not model.is_from_a_run or audit.data.labelling.basis == BY_POSITION:
+        if is_renamed or not model.is_from_a_run or audit.data.labelling.basis == BY_POSITION:
             with measuring(model.opened):
-                audit._try_the_model(finds_out, is_rule_open=resize is None)
+                audit._try_the_model(
+                    finds_out, is_rule_open=not (resize or model.metadata.resize_rule)
+                )
         audit._tell_labels()
         if usual and audit.data.resized:
             audit._tell_size(usual[0])
-        if model.is_from_a_run and audit.data.is_our_split:
+        if is_ours and audit.data.is_our_split:
             audit.findings.append(
-                "gbn-train may have trained this model on these images, so only the fifth that it "
+                "gbn-keras may have trained this model on these images, so only the fifth that it "
                 "sets aside is used. If they are all new to it, move them into a folder named test."
             )
         return audit
@@ -88,18 +98,31 @@ class Audit:
         if not finds_out:
             return
         others: dict[str, Trial] = {}
-        if not self.model.states_preprocessing:
+        if self.model.states_preprocessing:
+            if is_rule_open:
+                self._found_resize_rule(Trial(predictor, self._sample()))
+            if not self.model.preprocessing.has_values:
+                self.findings.insert(
+                    0, "The model is given the preprocessing that its file states."
+                )
+        else:
             race = self._race_conventions(predictor)
-            if is_rule_open and self._found_resize_rule(race.trials[race.winner]):
+            if is_rule_open and self._found_resize_rule(race.trials[self._taken(race)]):
                 race = self._race_conventions(predictor)
             predictor, others = self._take_convention(race), race.finishers
         self._check_order(predictor, others)
 
+    def _sample(self) -> Split:
+        return stratified_sample(self.data.test, MOST_TRIED, seed=0)
+
+    def _taken(self, race: Race) -> str:
+        """What the user stated is kept, whatever did better."""
+        return race.first if self.model.preprocessing.has_values else race.winner
+
     def _race_conventions(self, predictor: Predictor) -> Race:
-        sample = stratified_sample(self.data.test, MOST_TRIED, seed=0)
         stated = self.model.preprocessing
         likeliest = None if stated.has_values else likeliest_for(predictor)
-        return Race(usual_trials(predictor, sample, stated.bgr), likeliest)
+        return Race(usual_trials(predictor, self._sample(), stated.bgr), likeliest)
 
     def _found_resize_rule(self, trial: Trial) -> bool:
         trials, pixels = {self.data.resize_rule: trial}, trial.sample.images(slice(16))
@@ -107,8 +130,7 @@ class Audit:
             sample = trial.sample.resized_by(rule)
             if rule not in trials and not np.array_equal(sample.images(slice(16)), pixels):
                 trials[rule] = Trial(trial.predictor, sample)
-        race = Race(trials)
-        if race.winner == race.first:
+        if len(trials) == 1 or (race := Race(trials)).winner == race.first:
             return False
         self.data = replace(
             self.data, test=self.data.test.resized_by(race.winner), resize_rule=race.winner
@@ -120,9 +142,7 @@ class Audit:
         return True
 
     def _take_convention(self, race: Race) -> Predictor:
-        """What the user stated is kept, whatever did better."""
-        is_stated = self.model.preprocessing.has_values
-        taken = race.first if is_stated else race.winner
+        is_stated, taken = self.model.preprocessing.has_values, self._taken(race)
         trial = race.trials[taken]
         predictor = trial.predictor
 

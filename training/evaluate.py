@@ -144,9 +144,8 @@ def _evaluate(
     if cluster.is_chief:
         own = bytes([stored.data_rules(folder, run and run.data_rules), stored.finds_out(folder)])
     rules, finds_out = cluster.from_chief(own)
-    audit = Audit.of(
-        model, settings.data, settings.image_size, arguments.resize, rules, bool(finds_out)
-    )
+    asked = settings.data, settings.image_size, arguments.resize
+    audit = Audit.of(model, *asked, rules, bool(finds_out), is_renamed=bool(arguments.classes))
     data, preprocessing = audit.data, preprocessing_of(arguments)
     if audit.model is not model:
         model, preprocessing = audit.model, audit.model.preprocessing
@@ -220,7 +219,8 @@ def _evaluate(
     if rules > 1:
         wanted |= {"data_rules": rules, "test": stored.listing_digest(data.test)}
     if finds_out:
-        wanted |= {"finds_out": True, "findings": audit.findings}
+        classes = arguments.classes and stored.file_digest(arguments.classes)
+        wanted |= {"finds_out": True, "findings": audit.findings, "classes": classes}
     wanted = json.loads(json.dumps(wanted))
     if cluster.is_chief:
         stored.claim(folder, wanted, lambda count: images.digest(labels[:count]))

@@ -128,7 +128,7 @@ def absent_classes(labels: np.ndarray, num_classes: int) -> tuple[list[str], lis
     if present == num_classes:
         return [], []
     absent = np.setdiff1d(np.arange(num_classes), labels).tolist()
-    listing = ", ".join(map(str, absent[:10])) + (", ..." if len(absent) > 10 else "")
+    listing = ", ".join(map(str, absent[:10])) + (" and others" if len(absent) > 10 else "")
     said = (
         f"The images cover {present} of the model's {num_classes} classes, so the figures say "
         f"nothing of class {listing}."

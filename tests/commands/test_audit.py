@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import keras
 import numpy as np
 import onnx
 import pytest
@@ -92,6 +93,18 @@ def test_the_usual_preprocessing_is_found_out(convention):
     assert ("found out" in audit.findings[0]) == bool(convention) and not audit.warnings
 
 
+def test_an_imagenet_model_needs_less_evidence_against_the_unit_range():
+    """Of 20 images, [0, 1] gets one fewer right, which would prove nothing about another model."""
+    colours = np.random.default_rng(0).normal(0, 0.3, (1000, 3)) + 99
+    colours[[0, 999]] = [(-0.8, -0.8, -0.8), (1, 1, 1)]
+    nearest_colour(colours, sides=(128, 128))
+    for number, level in enumerate([*range(10), *range(240, 249), 60]):
+        folder = "n01440764" if number < 10 or level == 60 else "n15075141"
+        save_image(Path("data", folder, f"{number}.png"), np.full((4, 4, 3), level, "uint8"))
+    audit = audited()
+    assert accuracy(audit) == 1 and audit.model.preprocessing.mean is not None
+
+
 def test_what_is_stated_wins_and_is_doubted():
     photos()
     nearest_colour(as_seen(**IMAGENET))
@@ -131,11 +144,12 @@ def test_open_sides_get_the_images_own_size_within_memory(monkeypatch):
     assert audit.data.image_shape == (45, 60, 3) and "--image-size" in audit.warnings[0]
 
 
-def test_only_a_model_from_a_run_is_kept_to_the_test_fifth():
+@pytest.mark.parametrize("facts", [{"resize_rule": "stretch"}, {"threat": {"linf": 0.1}}])
+def test_only_a_model_that_we_trained_is_kept_to_the_test_fifth(facts):
     photos(count=10)
     nearest_colour(COLOURS)
     assert len(audited().data.test) == 80
-    nearest_colour(COLOURS, metadata=Metadata(tuple(NAMES), resize_rule="stretch"))
+    nearest_colour(COLOURS, metadata=Metadata(tuple(NAMES), **facts))
     model = load_model("m.onnx", Preprocessing(channels_first=True))
     audit = auditing.Audit.of(model, "data", None, None, DataRules.CURRENT, True)
     assert audit.data.test.file_names() == load_data("data").test.file_names()
@@ -215,6 +229,16 @@ def test_a_file_without_gradients_needs_the_flag(capsys, monkeypatch):
     assert evaluate.main([*command, "--black-box"]) == 0
     assert report(Path("a"))["is_black_box"] and not report(Path("a"))["is_complete"]
     assert evaluate.main([*command, "--black-box", "--examples", "4", "--minutes", "1e-6"]) == 3
+
+
+def test_trust_reaches_the_model_and_its_helpers():
+    photos(count=1)
+    keras.utils.set_random_seed(0)
+    pooled = keras.layers.Lambda(lambda x: x[:, 0, 0])
+    keras.Sequential([keras.Input((8, 8, 3)), pooled, keras.layers.Dense(8)]).save("code.keras")
+    command = ["code.keras", *COMMAND[1:], "--surrogate", "code.keras", "--out", "a"]
+    assert evaluate.main(command) == 2 and evaluate.main([*command, "--trust"]) == 0
+    assert "--trust" in report(Path("a"))["settings"]["command"]
 
 
 def test_one_answer_for_everything_passes_no_requirement(capsys):

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gbn_core.arrays import bytes_or_unit_floats, class_numbers, require_channels_last
 from gbn_core.errors import InputError
 from gbn_core.migrations import DataRules
-from gbn_core.pixels import ROUNDING, check_pixels
+from gbn_core.pixels import check_pixels
 from training.data.classes import placeholder_names
 from training.data.copies import number_images, with_honest_test
 from training.data.labelling import match_numbers, number_classes
@@ -17,8 +18,6 @@ from training.data.limits import MAX_CLASSES, check_memory
 from training.data.request import Request
 from training.data.resizing import resize_array
 from training.data.split import Data, ImageShape, Reader, Split, to_sixteen_bits, to_unit_range
-
-_MOST_COLOUR_CHANNELS = 4
 
 
 class Arrays(NamedTuple):
@@ -118,7 +117,7 @@ def _checked(arrays: Arrays, part: str, source: str) -> Arrays:
             f"In {source}, x_{part} has {len(images)} images and y_{part} has shape "
             f"{arrays.labels.shape}. Give one label for each image."
         )
-    return Arrays(images, _checked_labels(arrays.labels, f"y_{part} in {source}"))
+    return Arrays(images, class_numbers(arrays.labels, MAX_CLASSES, f"y_{part} in {source}"))
 
 
 def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
@@ -129,47 +128,10 @@ def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
         )
     if images.ndim == 3:
         images = images[..., None]
-    if images.shape[1] <= _MOST_COLOUR_CHANNELS < images.shape[3]:
-        raise InputError(
-            f"{name} has shape {images.shape}, which looks channels first. "
-            "Store `x.transpose(0, 2, 3, 1)`."
-        )
+    require_channels_last(images.shape, name)
     check_pixels(f"An image of {name}", images.shape[1], images.shape[2])
-    if images.dtype == np.uint8:
-        return images
-    if images.dtype.kind not in "fb":
+    if images.dtype != np.uint8 and images.dtype.kind not in "fb":
         raise InputError(
             f"{name} has dtype {images.dtype}. Store uint8 in [0, 255] or floats in [0, 1]."
         )
-    low, high = float(images.min()), float(images.max())
-    if np.isnan(low):
-        raise InputError(f"{name} contains NaN. Remove or repair those images.")
-    if low < -ROUNDING or high > 1 + ROUNDING:
-        remedy = "Undo any standardisation" if low < 0 else "Divide 0-255 values by 255"
-        raise InputError(
-            f"{name} has values from {low:.8g} to {high:.8g}, and float images must lie in "
-            f"[0, 1]. {remedy}, or store uint8."
-        )
-    return (images.clip(0, 1) if low < 0 or high > 1 else images).astype(np.float32, copy=False)
-
-
-def _checked_labels(labels: np.ndarray, name: str) -> np.ndarray:
-    remedy = "Store class numbers from 0, as (N,) or (N, 1), or one-hot rows."
-    if labels.dtype.kind not in "iufb" or labels.ndim > 2 or labels.size == 0:
-        raise InputError(f"{name} has dtype {labels.dtype} and shape {labels.shape}. {remedy}")
-    if labels.ndim == 2 and labels.shape[1] > 1:
-        one_hot = ((labels == 1).sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
-        if not one_hot.all():
-            raise InputError(
-                f"{name} has shape {labels.shape}, but row {one_hot.argmin()} is not one-hot. "
-                f"{remedy}"
-            )
-        labels = labels.argmax(axis=1)
-    values = labels.ravel().astype(np.float64)
-    valid = (values >= 0) & (values < MAX_CLASSES) & (values == np.floor(values))
-    if not valid.all():
-        raise InputError(
-            f"{name} has the label {labels.ravel()[valid.argmin()]}, which is not a whole number "
-            f"from 0 to {MAX_CLASSES - 1:,}. {remedy}"
-        )
-    return values.astype(np.int32)
+    return bytes_or_unit_floats(images, name)

@@ -42,7 +42,9 @@ def _classes(data: Data) -> list[str]:
     if len(others):
         each = sizes[others].sum(axis=1)
         span = " to ".join(f"{n:,}" for n in sorted({each.min(), each.max()}))
-        lines.append(f"  and {len(others):,} more, with {span} images each")
+        lines.append(
+            f"  and {len(others):,} more, with {span} {'image' if span == '1' else 'images'} each"
+        )
     return lines
 
 
