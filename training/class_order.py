@@ -1,5 +1,6 @@
 """Whether a model's answers fit the data's classes far better under other labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ _LEAST_FACTOR, _LEAST_SHARE = 3, 0.25
 # For labels that rest on names, it must also gain this share of all images.
 _LEAST_OVERALL_GAIN = 0.25
 _MOVES_SHOWN = 6
+_SORTINGS: dict[str, Callable[[str], str]] = {"as text": str, "regardless of case": str.casefold}
 _SAMPLED, _FEWEST_A_CLASS = 64, 4
 
 
@@ -56,7 +58,7 @@ def better_order(
     offset = int(offsets[np.where(offsets == 0, 0, counts).argmax()])
     orders = {f"an offset of {offset:+d} from each label": np.arange(count) + offset}
     if len(names) == count:
-        for way, key in {"as text": str, "without regard to case": str.casefold}.items():
+        for way, key in _SORTINGS.items():
             ranked = sorted(range(count), key=lambda label: key(names[label]))
             orders[f"the order of their names sorted {way}"] = np.argsort(ranked)
     free = "another order"

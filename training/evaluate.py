@@ -142,7 +142,8 @@ def _evaluate(
         )
     own = b""
     if cluster.is_chief:
-        own = bytes([stored.data_rules(folder, run and run.data_rules), stored.finds_out(folder)])
+        of_run = run.data_rules if run else None
+        own = bytes([stored.data_rules(folder, of_run), stored.finds_out(folder)])
     rules, finds_out = cluster.from_chief(own)
     asked = settings.data, settings.image_size, arguments.resize
     audit = Audit.of(model, *asked, rules, bool(finds_out), is_renamed=bool(arguments.classes))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -97,7 +97,7 @@ def data_for(
     `options` are for `load_data`.
     """
     options |= {"need_train": need_train, "resize": resize_rule_for(model, resize), "rules": rules}
-    load = functools.partial(load_data, source, **options)
+    load: Callable[..., Data] = functools.partial(load_data, source, **options)
     if model is None:
         return load((size[0], size[1]) if size else None)
     known = model.metadata.class_names

@@ -145,3 +145,11 @@ def test_a_thin_strip_is_padded_and_an_unknown_rule_refused(tmp_path):
     assert read_image(path, (3, 3, 1), "pad").sum(axis=(1, 2)).tolist() == [0, 3, 0]
     with pytest.raises(InputError, match="crop, stretch, pad"):
         read_image(path, (3, 3, 1), "squash")
+
+
+@pytest.mark.parametrize(("side", "name"), [(14, "small.png"), (1024, "large.jpg")])
+def test_a_published_rule_scales_the_whole_file_and_keeps_its_centre(tmp_path, side, name):
+    path = save_image(tmp_path / name, noise(side, side, 3))
+    expected = Image.open(path).resize((16, 16), Image.Resampling.BICUBIC).crop((1, 1, 15, 15))
+    found = read_image(path, (14, 14, 3), "crop:0.875:bicubic:floor")
+    np.testing.assert_array_equal(np.rint(found * 255), expected)

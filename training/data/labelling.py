@@ -53,12 +53,13 @@ def match_classes(source: str, found: Sequence[str], known: tuple[str, ...]) -> 
     if len(known) in IMAGENET_OUTPUTS and not any(map(_SYNSET.match, known)):
         ways[BY_SYNSET] = functools.partial(_by_synset, len(known))
 
-    labels, bases = {}, {}
+    labels, bases = {}, set()
     for name in found:
         for basis, find in ways.items():
             if outputs := [output for output in find(name) if output < len(known)]:
                 _require_one(source, name, outputs)
-                labels[name], bases[basis] = outputs[0], None
+                labels[name] = outputs[0]
+                bases.add(basis)
                 break
     # Of two classes that claim one output, only that with its very name keeps it.
     claims = Counter(labels.values())
@@ -71,7 +72,7 @@ def match_classes(source: str, found: Sequence[str], known: tuple[str, ...]) -> 
     if not unknown:
         own = {} if has_names else {label: name for name, label in labels.items()}
         names = tuple(own.get(label, name) for label, name in enumerate(known))
-        return Labelling(names, labels, " and ".join(bases))
+        return Labelling(names, labels, " and ".join(sorted(bases)))
     if not has_names and len(found) == len(known):
         return _by_position(found)
     described = (
