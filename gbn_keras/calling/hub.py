@@ -35,7 +35,10 @@ class HubSource(TorchSource):
     def __init__(self, path: Path, trust: bool = False) -> None:
         self._folder = _fetched(path, [*_CONFIGS, *_WEIGHTS])
         if not (self._folder / "config.json").is_file():
-            raise InputError(f"{path} has no config.json, so it is no model of transformers.")
+            raise InputError(
+                f"There is no config.json for {path}. Either it is no model of transformers or "
+                "timm, or the hub is out of reach and only a part of it was downloaded before."
+            )
         if not self._files(_WEIGHTS):
             if not trust:
                 raise untrusted(path, "has no .safetensors weights, and a pickle can run code")

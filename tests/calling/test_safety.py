@@ -101,3 +101,13 @@ def test_a_lambda_layer_needs_trust(name, tmp_path):
     with pytest.raises(gbn.InputError, match=r"Lambda.*--trust"):
         gbn.wrap(tmp_path / name)
     np.testing.assert_allclose(gbn.wrap(tmp_path / name, trust=True)(IMAGES), 2 * LOGITS, atol=1e-4)
+
+
+def test_a_tflite_file_that_calls_tensorflow_needs_trust(tmp_path):
+    folder = saved_model(tmp_path / "model", lambda: EFFECTS["WriteFile"](str(tmp_path / "mark")))
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
+    converter.target_spec.supported_ops.add(tf.lite.OpsSet.SELECT_TF_OPS)
+    (tmp_path / "model.tflite").write_bytes(converter.convert())
+    with pytest.raises(gbn.InputError, match=r"calls into TensorFlow.*--trust"):
+        gbn.wrap(tmp_path / "model.tflite")
+    assert not (tmp_path / "mark").exists()
