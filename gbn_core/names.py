@@ -17,9 +17,10 @@ PRECISIONS: tuple[str, ...] = get_args(Precision)
 # Each is a function of `gbn_keras.models`.
 ARCHITECTURES = (
     "lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet", "wide_lenet",
-    "preact_resnet18", "compact_resnet",
+    "preact_resnet18", "compact_resnet", "lipschitz_net",
 )  # fmt: skip
 GENERATIVE = "analysis_by_synthesis"
+LIPSCHITZ = "lipschitz_net"
 BACKBONES = ("resnet18", "resnet50")
 
 # Each with its class in `gbn_keras.methods`.
@@ -40,4 +41,5 @@ METHODS = {
     "eat": "EAT",
     "ramp": "RAMP",
     "abs": "ABS",
+    "certified": "Certified",
 }

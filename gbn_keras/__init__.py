@@ -8,6 +8,7 @@ from gbn_core.errors import InputError
 from gbn_keras import analysis, attacks, export, gradients, methods, models
 from gbn_keras.calling.functions import BlackBox
 from gbn_keras.calling.wrapped import wrap
+from gbn_keras.certificates.certify import certify
 from gbn_keras.evaluation.evaluate import evaluate
 from gbn_keras.evaluation.report import Report
 from gbn_keras.fitting.model import AdversarialModel
@@ -31,6 +32,7 @@ __all__ = [
     "ThreatModel",
     "analysis",
     "attacks",
+    "certify",
     "convert",
     "evaluate",
     "export",

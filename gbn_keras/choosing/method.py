@@ -21,6 +21,7 @@ class Anatomy:
         may_gain_gates: Whether it will be built or converted to suit the method.
         must_gain_gates: Whether the user has said which gates it is to get.
         is_generative: Whether it is analysis by synthesis.
+        is_lipschitz: Whether it is built for a proof.
     """
 
     branches: frozenset[int] = frozenset()
@@ -28,6 +29,7 @@ class Anatomy:
     may_gain_gates: bool = False
     must_gain_gates: bool = False
     is_generative: bool = False
+    is_lipschitz: bool = False
 
 
 def method_for(
@@ -36,6 +38,8 @@ def method_for(
     """A method's name, and its arguments."""
     if anatomy.is_generative:
         return "abs", {}
+    if anatomy.is_lipschitz:
+        return "certified", {}
     fits = anatomy.branches == {threat.num_domains}
     # Gates that do not fit the threat, or cannot see it, would only give an attacker a choice.
     plain = {"tied_share": 1.0} if anatomy.branches else {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gbn_core.names import LIPSCHITZ
 from gbn_keras.choosing.balance import are_unequal, most_balanced_epochs
 from gbn_keras.choosing.method import Anatomy, method_for
 from gbn_keras.choosing.mirroring import mirroring_keeps_classes
@@ -21,7 +22,7 @@ STAGES = {False: 3, True: 4}
 SMALLEST_FOR_LENET = 16
 # On Fashion-MNIST, `convnet` from nothing is ahead of ImageNet's weights at equal time.
 SIDES_FOR_CONVNET = range(20, 49)
-FEW_IMAGES = 1000
+FEW_IMAGES, MANY_IMAGES = 1000, 10_000
 # Validating an image costs as much as training on it 15 times, which a short run cannot spare.
 VALIDATED_PER_MINUTE, FEWEST_VALIDATED, MOST_VALIDATED = 8, 32, 128
 # If time allows: enough epochs for this many steps, within these bounds.
@@ -50,6 +51,13 @@ SYNTHESIS: Keys = {
     "validate_every": 8,
     "suite": "pgd",
     "examples": 10,
+}
+# Such a network fits its images loosely, so it gains from many epochs and little from shifts.
+CERTIFIED: Keys = {
+    "epochs": 200,
+    "learning_rate": 0.005,
+    "weight_decay": 0.0,
+    "warmup_epochs": 0.0,
 }
 
 
@@ -89,8 +97,12 @@ def settings_for(seen: Sighting, given: Keys) -> Keys:
     if keys["method"] == "abs":
         return SYNTHESIS | keys
     is_digit = are_two_valued(seen.images)
+    own: Keys = {}
+    if keys["method"] == "certified":
+        keys = {"model": LIPSCHITZ, "crop": 0} | keys
+        own = CERTIFIED | {"batch_size": 64 if len(seen.labels) < MANY_IMAGES else 128}
     keys = _model(seen, is_digit, keys) | _augmentation(seen, is_digit, keys) | keys
-    return _optimization(seen, keys) | _evaluation(keys) | keys
+    return _optimization(seen, keys) | _evaluation(keys) | own | keys
 
 
 def method_settings(seen: Sighting, given: Keys) -> Keys:
@@ -103,6 +115,7 @@ def method_settings(seen: Sighting, given: Keys) -> Keys:
         anatomy,
         must_gain_gates=anatomy.may_gain_gates and names_gates,
         is_generative=given.get("model") == SYNTHESIS["model"],
+        is_lipschitz=anatomy.is_lipschitz or given.get("model") == LIPSCHITZ,
     )
     name, arguments = method_for(training_threat(given), seen.images.shape[1:], anatomy)
     return {"method": name, **arguments}

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gbn_core.certified import exported_certifier
 from gbn_core.errors import InputError
+from gbn_core.predictor import Predictor
 from gbn_keras.calling.classifier import Classifier
+from gbn_keras.certificates.proof import Proof
 
 TOLERANCE = 1e-4
 _CHECKED_IMAGES = 6
@@ -73,3 +76,9 @@ def require_agreement(
                 f"(the limit is {TOLERANCE:g}), so it was not kept. Look for a custom layer that "
                 "is random, or that mixes the examples of a batch."
             )
+
+
+def require_same_radii(export: Predictor, proof: Proof, images: np.ndarray) -> None:
+    expected = proof.radii(export.outputs(images))
+    if not np.allclose(exported_certifier(export)(images), expected, rtol=TOLERANCE, atol=0):
+        raise InputError("The export's certified radii differ from Keras's, so it was not kept.")

@@ -15,8 +15,13 @@ def write(function: Any, path: Path, metadata: Metadata) -> None:
         raise InputError("Export a SavedModel after the `with strategy.scope():` block, not in it.")
     signature = list(function.structured_input_signature[0])
     archive = keras.export.ExportArchive()
-    archive.add_endpoint("serve", lambda images: function(images), signature)
-    archive.add_endpoint("serving_default", lambda images: {"logits": function(images)}, signature)
+
+    def named(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        returned = function(images)
+        return returned if isinstance(returned, dict) else {"logits": returned}
+
+    archive.add_endpoint("serve", lambda images: named(images)["logits"], signature)
+    archive.add_endpoint("serving_default", named, signature)
     try:
         archive.write_out(str(path), verbose=False)
     except tf.errors.OpError as error:

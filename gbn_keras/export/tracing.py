@@ -1,24 +1,33 @@
 """A classifier as one float32 graph from images to logits, with Keras's answers to check it by."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from gbn_core import certified
 from gbn_core.errors import InputError
 from gbn_core.layout import square_image
 from gbn_core.metadata import Metadata
 from gbn_keras.calling import gate_marks
 from gbn_keras.calling.classifier import Classifier
-from gbn_keras.calling.keras_file import known_image_shape
 from gbn_keras.calling.keras_model import SIDE_FOR_ANY_SIZE
-from gbn_keras.calling.wrapped import parts_of
+from gbn_keras.calling.wrapped import image_shape_of, parts_of
+from gbn_keras.certificates.certify import proof_of
+from gbn_keras.certificates.proof import Proof
 from gbn_keras.export import parity
 from gbn_keras.layers.inspection import all_layers
 from gbn_keras.layers.routing import routing
+
+# Keras wraps these in guards, which would triple the time that the radii take.
+_BARE_OPS = SimpleNamespace(
+    argmax=tf.argmax, take=tf.gather, max=tf.reduce_max, min=tf.reduce_min, maximum=tf.maximum
+)
 
 
 class Trace(NamedTuple):
@@ -27,6 +36,7 @@ class Trace(NamedTuple):
     probes: np.ndarray
     outputs: np.ndarray  # What the model itself returns for the probes, uncompiled.
     logits: np.ndarray  # What `function` returns for them.
+    proof: Proof | None  # With one, `function` returns the logits and the radii by name.
 
 
 def on_cpu() -> contextlib.AbstractContextManager[None]:
@@ -47,7 +57,7 @@ def trace_logits(model: keras.Model, metadata: Metadata) -> Trace:
         metadata.image_shape or tuple(size or SIDE_FOR_ANY_SIZE for size in shape)
     )
     with on_cpu(), routing():
-        classifier = Classifier.of(*parts_of(model), probes.shape[1:]).in_float32().checked()
+        classifier = Classifier.built(*parts_of(model), probes.shape[1:], "float32")
         with routing() as seen:
             outputs = classifier.outputs(probes)
         if not np.isfinite(outputs).all():
@@ -74,13 +84,28 @@ def trace_logits(model: keras.Model, metadata: Metadata) -> Trace:
             f"{model.name} has {traced.shape[1]} classes, and {len(metadata.class_names)} "
             "class names were given. Give one for each class."
         )
-    return Trace(function, classifier, probes, outputs, traced)
+    if proof := _proof(classifier):
+        function = concrete_logits(classifier, function.structured_input_signature[0][0], proof)
+    return Trace(function, classifier, probes, outputs, traced, proof)
 
 
-def concrete_logits(classifier: Classifier, spec: tf.TensorSpec) -> Any:
-    def logits(images: tf.Tensor) -> tf.Tensor:
+def _proof(classifier: Classifier) -> Proof | None:
+    try:
+        return proof_of(classifier)
+    except certified.LostProof as error:
+        print(f"The export gets no {certified.OUTPUT}. {error}", file=sys.stderr)
+    except certified.NoProof:
+        pass
+    return None
+
+
+def concrete_logits(classifier: Classifier, spec: tf.TensorSpec, proof: Proof | None = None) -> Any:
+    def logits(images: tf.Tensor) -> Any:
         with gate_marks.marking():
-            return tf.ensure_shape(classifier.logits(images), [None, classifier.num_classes])
+            found = tf.ensure_shape(classifier.logits(images), [None, classifier.num_classes])
+        if proof is None:
+            return found
+        return {"logits": found, certified.OUTPUT: proof.radii(found, _BARE_OPS)}
 
     return tf.function(logits).get_concrete_function(spec)
 
@@ -90,7 +115,8 @@ def inlined(trace: Trace) -> Any:
     if not any("PartitionedCall" in each.type for each in trace.function.graph.get_operations()):
         return trace.function
     with _inlining():
-        return concrete_logits(trace.classifier, trace.function.structured_input_signature[0][0])
+        spec = trace.function.structured_input_signature[0][0]
+        return concrete_logits(trace.classifier, spec, trace.proof)
 
 
 @contextlib.contextmanager
@@ -104,7 +130,8 @@ def _inlining() -> Iterator[None]:
 
 
 def _input_shape(model: keras.Model, metadata: Metadata) -> tuple[int | None, ...]:
-    source, (height, width, channels) = parts_of(model)[0], known_image_shape(model)
+    source = parts_of(model)[0]
+    height, width, channels = image_shape_of(model, as_built=True) or (None,) * 3
     if source.input_shape is None or len(source.input_shape) != 1 or height:
         return height, width, channels or (metadata.image_shape or (3,))[-1]
     if (shape := metadata.image_shape or square_image(source)) is None:

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+from gbn_core import certified
 from gbn_core.destination import require_free, staged
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
@@ -30,7 +31,8 @@ def to_onnx(
     """Writes a float32 ONNX file from `"images"` to `"logits"`, for any batch size.
 
     The file is run in ONNX Runtime, and is kept only if it agrees with Keras. A final softmax is
-    left out. One output `z`, with or without a sigmoid, becomes the two logits `[0, z]`.
+    left out. One output `z`, with or without a sigmoid, becomes the two logits `[0, z]`. A
+    model with a proof gets a second output, `"certified_radii"`, in the order l1, l2, linf.
 
     Args:
         classifier: A Keras model, bare or from `gbn.wrap`, or an `AdversarialModel`.
@@ -91,13 +93,21 @@ def export_as(
                 raise culprit.of_conversion(error, classifier) from error
         else:
             saved_model.write(trace.function, draft, metadata)
+        if trace.proof:
+            certified.seal(draft)
         with tracing.on_cpu():
             try:
                 source, shape = open_as(kind, draft)[0], trace.probes.shape[1:]
-                predict = Predictor.of(source, Preprocessing(), shape).predict_logits
+                export = Predictor.of(source, Preprocessing(), shape)
                 parity.require_agreement(
-                    predict, trace.classifier, trace.probes, trace.logits, trace.outputs
+                    export.predict_logits,
+                    trace.classifier,
+                    trace.probes,
+                    trace.logits,
+                    trace.outputs,
                 )
+                if trace.proof:
+                    parity.require_same_radii(export, trace.proof, trace.probes)
             except InputError as error:
                 if kind != "onnx":
                     raise

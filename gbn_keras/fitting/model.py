@@ -112,6 +112,8 @@ class AdversarialModel(backend.Trainer):
         self._check_normalization()
         if self.method.can_collapse:
             self.accuracies["one_step"] = keras.metrics.Mean("one_step_accuracy", "float32")
+        if self.method.certifies:
+            self.accuracies["certified"] = keras.metrics.Mean("certified_accuracy", "float32")
         self.num_classes = self.attacked.num_classes
         with routing() as seen:
             self.attacked.outputs(self.attacked.probes[:1])
@@ -171,9 +173,9 @@ class AdversarialModel(backend.Trainer):
         """Does nothing for an epoch that was not validated."""
         if "val_clean_accuracy" in logs:
             self.clock.note_accuracy(logs["val_clean_accuracy"], self.optimizer)
-        if "val_union_accuracy" not in logs:
+        if (union := logs.get("val_union_accuracy", logs.get("val_certified_accuracy"))) is None:
             return
-        clean, union = logs["val_clean_accuracy"], logs["val_union_accuracy"]
+        clean = logs["val_clean_accuracy"]
         if self.best is not None:
             self.best.offer(union, epoch + 1)
         if self.guard is not None:

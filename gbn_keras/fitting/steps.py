@@ -66,7 +66,8 @@ def training_step(model: Any, data: Any, number: Any, may_fuse: bool = True) -> 
     step = make_step(model, data, number)
     step.classifier = dataclasses.replace(step.classifier, may_fuse=may_fuse)
     step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
-    if model.class_margins:
+    # Margins offset learning by heart. They would only skew a network whose slopes are bounded.
+    if model.class_margins and not model.method.certifies:
         loss, margins = step.loss, ops.convert_to_tensor(list(model.class_margins), "float32")
         step.loss = lambda logits: loss(logits - margins)
     return step
@@ -127,6 +128,8 @@ def validate(model: Any, data: Any) -> dict[str, Tensor]:
     hits = {name: clean * is_right(batch, step.labels) for name, batch in logits.items()}
     if model.method.attacks_in_validation:
         hits["union"] = ops.min(ops.stack(list(hits.values())), axis=0)
+    if model.method.certifies:
+        hits["certified"] = clean * model.method.is_certified(step, logits["clean"])
     scored = list(logits.values()) if model.method.is_adversarial else [logits["clean"]]
     losses = sum(map(step.loss, scored)) / len(scored)
     if versions := model.method.one_step_examples(step):

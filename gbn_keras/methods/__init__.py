@@ -4,6 +4,7 @@ from gbn_core import names
 from gbn_keras.methods.abs import ABS
 from gbn_keras.methods.avg import AVG
 from gbn_keras.methods.base import Examples, Method
+from gbn_keras.methods.certified import Certified
 from gbn_keras.methods.eat import EAT
 from gbn_keras.methods.fast import Fast, FastGBN
 from gbn_keras.methods.gbn import GBN
@@ -35,6 +36,7 @@ __all__ = [
     "PGD",
     "RAMP",
     "TRADES",
+    "Certified",
     "Examples",
     "Fast",
     "FastGBN",

@@ -86,6 +86,8 @@ class Method(ABC):
     is_adversarial: ClassVar[bool] = True
     # Whether validation attacks the images at all.
     attacks_in_validation: ClassVar[bool] = True
+    # Whether it trains for a proof. Validation then asks `is_certified`.
+    certifies: ClassVar[bool] = False
     # One line that is shown before training.
     caveat: ClassVar[str | None] = None
 

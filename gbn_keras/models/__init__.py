@@ -1,6 +1,6 @@
 """Classifiers from images in [0, 1] to float32 logits, each with a choice of normalization.
 
-Every architecture takes the same arguments:
+Every architecture but `lipschitz_net` takes the same arguments:
 
     input_shape: `(height, width, channels)`.
     num_classes: The number of logits.
@@ -21,6 +21,7 @@ from gbn_keras.models.bandnet import bandnet
 from gbn_keras.models.convnet import convnet
 from gbn_keras.models.initialization import initialize_as_pytorch
 from gbn_keras.models.lenet import lenet
+from gbn_keras.models.lipschitz_net import lipschitz_net
 from gbn_keras.models.packaged import pretrained
 from gbn_keras.models.resnet import resnet20, resnet34
 from gbn_keras.models.synthesis import analysis_by_synthesis
@@ -42,6 +43,7 @@ __all__ = [
     "convnet",
     "initialize_as_pytorch",
     "lenet",
+    "lipschitz_net",
     "preact_resnet18",
     "pretrained",
     "resnet20",

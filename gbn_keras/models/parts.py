@@ -13,6 +13,14 @@ from gbn_keras.layers.conversion import GatedLayers, check_gate_options, choose_
 NORMALIZATIONS = ("gbn", "bn", "mn", "none")
 
 
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence) or len(shape) != 3:
+        raise InputError(f"`input_shape` must be (height, width, channels); got {shape!r}.")
+    for axis, size in enumerate(shape):
+        require_count(f"input_shape[{axis}]", size)
+    return tuple(map(int, shape))
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """An architecture's checked arguments, and the layers that depend on them."""
@@ -33,17 +41,13 @@ class Blueprint:
         check_gate_options(self.num_domains, self.gates, self.gating)
 
     def images(self, smallest_side: int = 1) -> Tensor:
-        shape = self.input_shape
-        if not isinstance(shape, Sequence) or len(shape) != 3:
-            raise InputError(f"`input_shape` must be (height, width, channels); got {shape!r}.")
-        for axis, size in enumerate(shape):
-            require_count(f"input_shape[{axis}]", size)
+        shape = checked_shape(self.input_shape)
         if min(shape[:2]) < smallest_side:
             raise InputError(
                 f"{self.name} needs images of at least {smallest_side}x{smallest_side}, channels "
-                f"last; got shape {tuple(shape)}. Use larger images, or resnet20, which takes any."
+                f"last; got shape {shape}. Use larger images, or resnet20, which takes any."
             )
-        return keras.Input(tuple(map(int, shape)), dtype="float32", name="images")
+        return keras.Input(shape, dtype="float32", name="images")
 
     def normalize(self, features: Tensor, name: str | None = None) -> Tensor:
         if self.normalization == "none":

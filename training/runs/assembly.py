@@ -13,7 +13,7 @@ from gbn_cli.loading import LoadedModel, load_model
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained, locate_model
 from gbn_core.migrations import implied_method_options
-from gbn_core.names import BACKBONES, GENERATIVE
+from gbn_core.names import BACKBONES, GENERATIVE, LIPSCHITZ
 from gbn_core.preprocessing import Preprocessing
 from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.layers.inspection import all_layers, gated_layers
@@ -86,6 +86,8 @@ def make_classifier(
         raise InputError(f"The method {recipe.method} needs normalization. Leave out batch_norm.")
     if recipe.model == GENERATIVE:
         return gbn.models.analysis_by_synthesis(data.image_shape, len(data.class_names))
+    if recipe.model == LIPSCHITZ:
+        return gbn.models.lipschitz_net(data.image_shape, len(data.class_names))
     classifier = _normalized(recipe, method, data, start)
     if recipe.initializer == "pytorch":
         gbn.models.initialize_as_pytorch(classifier)

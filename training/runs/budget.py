@@ -123,9 +123,7 @@ def examples_left(
 ) -> int:
     """The test images to attack after training, when validation shows how many will survive."""
     last = history[-1]
-    survival = {
-        norm: last.get(f"val_{norm}_accuracy", last["val_clean_accuracy"])
-        for norm in timing.by_norm
-    }
+    unproven = last["val_clean_accuracy"] - last.get("val_certified_accuracy", 0.0)
+    survival = {norm: last.get(f"val_{norm}_accuracy", unproven) for norm in timing.by_norm}
     seconds = usable_seconds(recipe) - elapsed - timing.fixed(test_images)
     return examples_within(recipe, seconds, timing.per_image(survival))

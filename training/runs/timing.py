@@ -103,10 +103,11 @@ def time_training(
         TIMED_CALLS if steps.cluster.size == 1 else 1,
     )
     checkpoints.assign(steps.model, before)
+    passes = len(recipe.training_radii) * (VALIDATION_STEPS + 1.5)
     return TrainingTiming(
         first_read=first_read,
         learn=seconds / len(batch),
-        validate=attacks.gradient * len(recipe.training_radii) * (VALIDATION_STEPS + 1.5),
+        validate=attacks.gradient * (1 if steps.model.method.certifies else passes),
         checkpoint=sum(array.nbytes for array in before.values()) / SAVED_BYTES_PER_SECOND,
         setup=(TRACES_TO_EXPORT + TRACES_TO_VALIDATE) * attacks.trace,
     )

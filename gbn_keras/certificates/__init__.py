@@ -1,0 +1,1 @@
+"""Radii within which a prediction provably cannot change."""

@@ -1,0 +1,121 @@
+"""A network's constants from its stored weights, and the radii that follow from its logits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops
+from scipy.spatial.distance import cdist
+
+from gbn_core.certified import LostProof, NoProof
+from gbn_keras import backend
+from gbn_keras.backend import Tensor
+from gbn_keras.layers.inspection import all_layers, is_stock
+from gbn_keras.layers.lipschitz import (
+    GREY,
+    UNDERFLOW,
+    Fold,
+    Lengths,
+    LipschitzLayer,
+    Patches,
+    Pixels,
+    rounding,
+    stored,
+)
+
+# Magnitudes up to this, and divisors down to its inverse, keep every step within float32's range.
+LARGEST = 1e12
+# Covers float64's rounding in the constants, and float32's in the last steps to a radius.
+SAFETY = 1 + 2.0**-20
+
+
+def parts_of_network(model: keras.Layer) -> tuple[list[LipschitzLayer], keras.layers.Dense]:
+    """The bounded layers, and the last. Anything that the proof does not know is refused."""
+    name = f"The model {model.name}"
+    if not any(isinstance(layer, LipschitzLayer) for layer in all_layers(model)):
+        raise NoProof(name)
+    remedy = "Use the model as gbn.models.lipschitz_net built it"
+    if not is_stock(model, keras.Sequential) or len(model.layers) < 3 or not model.built:
+        raise LostProof(name, f"its layers are part of another model. {remedy}")
+    *body, _, head = model.layers
+    allowed = [[Pixels], *([Patches, Lengths, Fold] for _ in body[1:])]
+    allowed += [[keras.layers.Flatten], [keras.layers.Dense]]
+    for layer, kinds in reversed(list(zip(model.layers, allowed, strict=True))):
+        if not any(is_stock(layer, kind) for kind in kinds):
+            raise LostProof(name, f"layers were added or replaced near {layer.name}. {remedy}")
+    if head.activation is not keras.activations.linear or head.lora_enabled or head.units < 2:
+        raise LostProof(
+            name, f"{head.name} is no plain layer with a logit for each class. {remedy}"
+        )
+    return body, head
+
+
+def constants_of(l1: float, l2: float, shape: tuple[int, ...]) -> dict[str, float]:
+    """How far the features move for a change of 1 in each norm, from the layers' products."""
+    return {"l1": min(l1, l2), "l2": l2, "linf": l2 * math.sqrt(math.prod(shape))}
+
+
+@dataclass(frozen=True)
+class Proof:
+    """
+    Attributes:
+        constants: For each norm, the most that a change of size 1 moves the features.
+        slopes: For each two classes, the most that features which move by 1 change their gap.
+        allowances: For each two classes, the part of their gap that rounding could account for.
+    """
+
+    constants: dict[str, float]
+    slopes: np.ndarray
+    allowances: np.ndarray
+
+    @classmethod
+    def of(cls, model: keras.Model) -> Self:
+        body, head = parts_of_network(model)
+        name = f"The model {model.name}"
+        dtypes = {model.inputs[0].dtype, *(each.dtype_policy.name for each in all_layers(model))}
+        if other := dtypes - {"float32"}:
+            remedy = "Copy its weights into a new lipschitz_net with `set_weights`"
+            raise LostProof(name, f"it computes in {min(other)}, and not in float32. {remedy}")
+        if not all(np.abs(weight).max() < LARGEST for weight in model.get_weights()):
+            raise LostProof(name, "some of its weights are huge or not numbers. Train it again")
+        shape = tuple(model.input_shape[1:])
+        # No clipped image is further from the grey one than this.
+        spread = GREY * math.sqrt(math.prod(shape))
+        grey = ops.full((1, *shape), GREY, "float32")
+        l1, l2, error, length, peak = 1.0, 1.0, 0.0, 2 * spread, 0.0
+        for layer in body:
+            bounds = layer.bounds(tuple(grey.shape[1:]))
+            l1, l2 = l1 * bounds.l1, l2 * bounds.l2
+            error = bounds.l2 * error + bounds.relative * length + bounds.absolute
+            with backend.true_float32():
+                grey = layer(grey, training=False)
+            # Of the features as computed, for any image. Grey's own were rounded too.
+            centre = np.linalg.norm(ops.convert_to_numpy(grey).astype("float64"))
+            length = float(centre) + l2 * spread + 2 * error + UNDERFLOW
+            peak += length
+        rows = stored(head.kernel).T
+        largest_bias = np.abs(stored(head.bias)).max() if head.use_bias else 0.0
+        largest_logit = (np.linalg.norm(rows, axis=1).max() + UNDERFLOW) * length + largest_bias
+        if not peak + largest_logit < LARGEST:
+            raise LostProof(name, "its features could overflow. Train it again")
+        slopes = cdist(rows, rows)
+        # Two logits are rounded, at the image and at the changed one, and then subtracted.
+        logit_error = rounding(rows.shape[1] + 3) * (largest_logit + UNDERFLOW)
+        allowances = 2 * error * slopes + 4 * logit_error
+        return cls(constants_of(l1, l2, shape), slopes, allowances)
+
+    def radii(self, logits: Tensor, ops: Any = np) -> Tensor:
+        """Float32 `(batch, 3)`, in the order l1, l2, linf. `ops` has NumPy's names."""
+
+        def inverse(values: Any) -> np.ndarray:
+            return (1 / (SAFETY * np.maximum(values, 1 / LARGEST))).astype("float32")
+
+        # The predicted class is no rival of its own.
+        own = np.eye(len(self.slopes), dtype=bool)
+        allowances = np.where(own, -4 * LARGEST, SAFETY * self.allowances).astype("float32")
+        best = ops.argmax(logits, axis=1)
+        gaps = ops.max(logits, axis=1, keepdims=True) - logits - ops.take(allowances, best, axis=0)
+        room = ops.min(gaps * ops.take(inverse(self.slopes), best, axis=0), axis=1, keepdims=True)
+        return ops.maximum(room, np.float32(0)) * inverse(list(self.constants.values()))
