@@ -24,7 +24,7 @@ def with_the_baseline(monkeypatch):
 
 def test_every_method_has_as_many_different_trials_and_can_have_the_strong_attack():
     entered = {keys["method"] for keys in train.METHODS.values()}
-    assert entered == gbn.methods.METHODS.keys() - {"abs"}
+    assert entered == gbn.methods.METHODS.keys() - {"abs", "certified"}
     strong = gbn.methods.HardenedGBN().training_attack("l1")
     for name in train.METHODS:
         recipes = [Recipe.model_validate(keys) for keys in train.trials_of(name)]

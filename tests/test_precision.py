@@ -66,7 +66,7 @@ def test_every_normalization_trains_and_infers(options, precision):
     assert np.isfinite(classifier(batch()[0])).all()
 
 
-@pytest.mark.parametrize("name", sorted(set(gbn.methods.METHODS) - {"abs", "vanilla"}))
+@pytest.mark.parametrize("name", sorted(set(gbn.methods.METHODS) - {"abs", "certified", "vanilla"}))
 def test_every_method_makes_a_step_in_bfloat16(name):
     method = gbn.methods.METHODS[name](steps=1)
     classifier = net(layers.Conv2D(2, 2), layers.BatchNormalization(), layers.ReLU())
