@@ -27,7 +27,7 @@ _LABELS = {
     "hand-signs": "`gbn-train --data hand-signs.zip --epochs 27 --examples 30`",
     "first-run": "`make run`",
     "paper-mnist": "`paper-mnist`",
-    "paper-mnist-own-attacks": "`paper-mnist`",
+    "paper-mnist-autoattack": "`paper-mnist`",
 }
 
 
