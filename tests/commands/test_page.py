@@ -54,7 +54,7 @@ def test_the_statement_says_what_was_tested_and_what_was_not(out):
         digest,
         "6\N{MULTIPLICATION SIGN}5",
         "linf 4/255: every pixel by up to 4 of 255",
-        f"still classified {found['union']:.1%} of 24 test images",
+        f"the model classified {found['union']:.1%} of 24 test images",
         f"Without attack, it classified {22 / 24:.1%}",
         "not the strongest attacks",
         "does not cover",

@@ -7,7 +7,7 @@ import numpy as np
 
 from gbn_keras import Report
 
-MOST_CLASSES = 12
+MOST_CLASSES, MOST_COLUMNS = 12, 18
 
 
 class Confusion(NamedTuple):
@@ -31,12 +31,13 @@ def confusion(labels: np.ndarray, answers: np.ndarray) -> Confusion:
     if is_whole := len(present) <= MOST_CLASSES:
         shown, columns = sorted(set(labels.tolist())), present
     else:
-        worst = sorted(set(labels.tolist()), key=lambda label: (-mistakes[label], label))
-        shown = sorted(worst[:MOST_CLASSES])
-        if len(worst) > MOST_CLASSES:
-            shown = sorted(worst[: MOST_CLASSES * 2 // 3])
-        strays = Counter(answers[np.isin(labels, shown) & ~np.isin(answers, shown)].tolist())
-        columns = shown + [each for each, _ in strays.most_common(MOST_CLASSES // 2)]
+        shown = sorted(
+            label for label, _ in (mistakes or Counter(labels.tolist())).most_common(MOST_CLASSES)
+        )
+        given = Counter(answers[np.isin(labels, shown)].tolist())
+        own = [label for label in shown if label in given]
+        others = [answer for answer, _ in given.most_common() if answer not in own]
+        columns = (own + others)[:MOST_COLUMNS]
     rows = {label: [pairs[label, answer] for answer in columns] for label in shown}
     for label, counts in rows.items():
         counts.append(int((labels == label).sum()) - sum(counts))
