@@ -7,6 +7,7 @@ import pytest
 
 import gbn_keras as gbn
 from gbn_keras import backend
+from gbn_keras.evaluation import runner
 from gbn_keras.evaluation.jobs import Job
 from tests.helpers import THREAT, batch, classes, dense_net, gated_net, switch_model
 
@@ -36,6 +37,9 @@ def test_norms_side_by_side_give_the_report_of_norms_in_turn(monkeypatch):
     assert 0 < in_turn.union < 1 and together.to_dict() == in_turn.to_dict()
     for norm in in_turn.radii:
         np.testing.assert_array_equal(together.adversarial[norm], in_turn.adversarial[norm])
+    threads.clear()
+    monkeypatch.setattr(runner, "MOST_VALUES_SIDE_BY_SIDE", images[0].size - 1)
+    assert report(True).union == in_turn.union and threads == {threading.get_ident()}
 
 
 def test_norms_side_by_side_keep_the_callers_routing(monkeypatch):

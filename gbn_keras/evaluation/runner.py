@@ -21,6 +21,8 @@ from gbn_keras.evaluation.state import Evaluation, Verified
 from gbn_keras.evaluation.suites import Stage
 
 LEAST_PATIENCE = 6  # images
+# Of an image. Larger ones keep the cores busy, and each further attack takes gigabytes.
+MOST_VALUES_SIDE_BY_SIDE = 2**16
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Runner:
         walks = [self._stages_in(norm) for norm in norms]
         # One attack leaves a CPU's cores idle between kernels, and another norm's can fill them.
         may_overlap = self._is_thread_safe and self.executor.slots == 1
+        may_overlap &= math.prod(self.evaluation.images.shape) <= MOST_VALUES_SIDE_BY_SIDE
         if len(walks) < 2 or not may_overlap or not backend.has_spare_cores():
             # A stage in every norm before the next, so that a budget is shared among them.
             for _ in itertools.zip_longest(*walks):

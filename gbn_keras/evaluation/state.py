@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class Evaluation:
         packed = packed_examples(
             self.classifier, norm, images, labels, found.images, found.predicted
         )
-        columns = (found.rows.tolist(), lengths.tolist(), found.predicted.tolist(), packed)
+        columns: Any = (found.rows.tolist(), lengths.tolist(), found.predicted.tolist(), packed)
         return [Example(row, attack, *rest) for row, *rest in zip(*columns, strict=True)]
 
     def adopt(self, norm: str, attack: str, rows: np.ndarray, found: np.ndarray) -> None:
