@@ -1,9 +1,12 @@
 """Labels image files. It prints a line for each: file, class and probability, between tabs.
 
+For a model with a proof, its certified radii in l1, l2 and linf follow.
+
 A file that cannot be read is named, the others are labelled all the same, and the status is 2.
 """
 
 import argparse
+import decimal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,15 +15,18 @@ from typing import NamedTuple
 from gbn_cli.arguments import add_model_arguments, add_resize_argument
 from gbn_cli.commands import Parser, run_command
 from gbn_cli.loading import LoadedModel, model_of
+from gbn_core.certified import Certifier, LostProof, NoProof, exported_certifier
 from gbn_core.destination import require_free, staged
 from gbn_core.errors import InputError
 from gbn_core.locating import locate_model
+from gbn_core.names import NORMS
 from gbn_core.pixels import FULL_DECODE_CROP, check_pixels
-from gbn_core.predictor import describe_guesses
+from gbn_core.predictor import Predictor, describe_guesses
 from training.cells import csv_text, one_line
 from training.recipes import Recipe, overridden
 
 BATCH = 64
+_DOWNWARD = decimal.Context(prec=4, rounding=decimal.ROUND_DOWN)
 
 
 class Answer(NamedTuple):
@@ -30,6 +36,7 @@ class Answer(NamedTuple):
     name: str = ""
     probability: str = ""
     error: str = ""
+    radii: tuple[str, ...] = ()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +69,7 @@ def _run(arguments: argparse.Namespace) -> None:
         )
     size = overridden(Recipe(), {"image_size": arguments.image_size}).image_size
     model = model_of(arguments)
-    rows, failures = [Answer("file", "class", "probability", "error")], 0
+    rows, failures = [], 0
     for answer in _answers(model, files, size, arguments.resize):
         if answer.error:
             failures += 1
@@ -70,10 +77,13 @@ def _run(arguments: argparse.Namespace) -> None:
         if arguments.csv:
             rows.append(answer)
         elif not answer.error:
-            print(*map(one_line, answer[:-1]), sep="\t")
+            print(*map(one_line, answer[:3]), *answer.radii, sep="\t")
     if arguments.csv:
+        extra = [f"{norm}_certified" for norm in NORMS if any(row.radii for row in rows)]
+        table = [["file", "class", "probability", "error", *extra]]
+        table += [[*row[:4], *(row.radii or ["" for _ in extra])] for row in rows]
         with staged(arguments.csv) as draft:
-            draft.write_bytes(csv_text(rows).encode(errors="backslashreplace"))
+            draft.write_bytes(csv_text(table).encode(errors="backslashreplace"))
     if failures:
         raise InputError(f"{failures:,} of the {len(files):,} files got no label; see above.")
 
@@ -89,6 +99,20 @@ def _files_at(path: Path) -> list[Path]:
         said = f"Left out, not named as images ({len(others):,}): {path / others[0]}"
         print(one_line(said) + (" and others" if others[1:] else ""), file=sys.stderr)
     return [path / name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+
+
+def _certifier(model: LoadedModel, predictor: Predictor) -> Certifier | None:
+    try:
+        if model.kind != "keras":
+            return exported_certifier(predictor)
+        from gbn_keras.certificates.certify import certifier_of
+
+        return certifier_of(predictor)
+    except LostProof as error:
+        print(error, file=sys.stderr)
+    except NoProof:
+        pass
+    return None
 
 
 def _answers(
@@ -112,7 +136,7 @@ def _answers(
     if must_guess and (depth := depth_of(str(file) for file in files if file.is_file())):
         print(f"Guessed about the 16-bit files: they hold {depth}-bit values.", file=sys.stderr)
     predictor = model.predictor(shape)
-    kind = predictor.output_type
+    kind, certifier = predictor.output_type, _certifier(model, predictor)
     names = class_names_for(model, kind.num_classes) or range(kind.num_classes)
 
     def read(file: Path) -> np.ndarray | str:
@@ -128,16 +152,19 @@ def _answers(
         images = in_threads(read, batch, "Reading")
         if sound := [image for image in images if not isinstance(image, str)]:
             outputs = predictor.outputs(np.stack(sound))
-            found = zip(kind.classes(outputs), kind.confidences(outputs), strict=True)
+            radii = certifier(np.stack(sound)) if certifier else np.empty((len(sound), 0))
+            found = zip(kind.classes(outputs), kind.confidences(outputs), radii, strict=True)
         for file, image in zip(map(str, batch), images, strict=True):
             if isinstance(image, str):
                 yield Answer(file, error=image)
                 continue
-            number, confidence = next(found)
+            number, confidence, own = next(found)
             if number < 0:
                 yield Answer(file, error=f"{model.path} gives no number for {file}.")
             else:
-                yield Answer(file, str(names[number]), f"{confidence:.3f}")
+                # Rounded down, since a radius must not claim more than is proven.
+                shown = tuple(f"{_DOWNWARD.create_decimal(float(each)):f}" for each in own)
+                yield Answer(file, str(names[number]), f"{confidence:.3f}", radii=shown)
     if guesses := describe_guesses(predictor.summary()):
         print(guesses, file=sys.stderr)
 

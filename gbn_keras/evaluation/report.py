@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from gbn_core.predictor import describe_guesses
+from gbn_keras.certificates.shares import certified_shares
 from gbn_keras.choosing.balance import are_unequal
 from gbn_keras.evaluation.balance import balance_caveat, balanced_mean
 from gbn_keras.evaluation.suites import SMALLEST_RADIUS
@@ -112,6 +113,9 @@ class Report:
         is_cascade: Whether each attack ran only on the images that those before it had left.
         names_one_class: Whether the model gives nearly every image the same class.
         test: From the commands, the whole test set that the attacked images were taken from.
+        certified_radius: For a model with a proof: for each norm and image, the radius within which
+            no example exists. It is 0 if the image is wrong when clean.
+        test_certified: `certified`, for the whole of `test`.
     """
 
     suite: str
@@ -137,6 +141,8 @@ class Report:
     is_cascade: bool
     names_one_class: bool = False
     test: CleanResult | None = field(repr=False)
+    certified_radius: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    test_certified: dict[str, float] | None = None
 
     @property
     def examples(self) -> int:
@@ -155,6 +161,13 @@ class Report:
     def union(self) -> float | None:
         """The share that survives all norms at once; None for the suite `none`."""
         return self._union(slice(None))
+
+    @property
+    def certified(self) -> dict[str, float] | None:
+        """The proven floor under `by_norm` and `union`; None for a model without a proof."""
+        return (
+            certified_shares(self.certified_radius, self.radii) if self.certified_radius else None
+        )
 
     @property
     def balanced(self) -> dict[str, float | None]:
@@ -215,6 +228,8 @@ class Report:
             "clean_interval": bounds(self.clean),
             "union": self.union,
             "union_interval": bounds(self.union),
+            "certified": self.certified,
+            "test_certified": self.test_certified,
             "balanced": self.balanced,
             "test_examples": len(self.test.labels) if self.test else None,
             "test_clean": whole.accuracy if whole else None,
@@ -291,6 +306,17 @@ class Report:
             *self._caveat_lines(test.caveat if len(test.predicted) > self.examples else ""),
         ]
 
+    def _certified_lines(self) -> list[str]:
+        if self.certified is None:
+            return []
+        most = {**self.by_norm, "union": self.union} if self.survives else {}
+        whole = self.test_certified
+        return ["The true accuracy on these images, from certified to not yet broken:"] + [
+            f"  {name:<13}{least:7.1%} to {most.get(name, self.clean):.1%}"
+            + (f"  ({whole[name]:.1%} of the whole test set is certified)" if whole else "")
+            for name, least in self.certified.items()
+        ]
+
     def __str__(self) -> str:
         rows = {"clean": self.clean}
         rows |= {
@@ -305,6 +331,7 @@ class Report:
             f"Accuracy on {self.examples} images, suite {self.suite}{access} (95% interval):",
             *(self._line(n, rows[n], self.examples, self.balanced.get(n)) for n in rows),
             *self._caveat_lines(self.balance_caveat),
+            *self._certified_lines(),
         ]
         if self.has_unequal_classes:
             lines.append("The classes differ in size. A balanced figure is the mean over classes.")

@@ -44,6 +44,7 @@ class Runner:
     Attributes:
         on_progress: Told a label, the work done and the work left, in passes through the model.
         deadline: In monotonic seconds.
+        spared: For each norm, the images that are proven robust.
         results: For each norm, once `run` has returned.
     """
 
@@ -53,6 +54,7 @@ class Runner:
     executor: Executor
     on_progress: Callable[[str, float, float], None]
     deadline: float = math.inf
+    spared: dict[str, np.ndarray] = field(default_factory=dict)
     results: dict[str, list[StageResult]] = field(default_factory=dict)
 
     def run(self) -> None:
@@ -126,6 +128,9 @@ class Runner:
         # A margin is inf where the logits were not numbers, and then ranks nothing.
         if stage.patience is not None and not np.isposinf(margins[rows]).all():
             patience = max(LEAST_PATIENCE, math.ceil(stage.patience * len(rows)))
+        # Only now, so that the other images get all the patience that they would have had.
+        if stage.norm in self.spared:
+            rows = rows[~self.spared[stage.norm][rows]]
         begin, end = 0, min(patience, len(rows))
         while begin < end:
             self._attack(stage, job, rows[begin:end])

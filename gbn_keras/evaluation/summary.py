@@ -61,7 +61,8 @@ def report_of(
     ]
     is_unattacked = np.zeros_like(evaluation.is_correct)
     for norm, own in runner.results.items():
-        is_unattacked |= survives[norm] & ~np.any([e.attacked for e in own], 0)
+        is_tried = np.any([e.attacked for e in own], 0) | runner.spared.get(norm, False)
+        is_unattacked |= survives[norm] & ~is_tried
     return Report(
         suite=suite,
         suite_version=plan.suite.version,

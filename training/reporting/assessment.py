@@ -167,10 +167,10 @@ class Assessment:
         if (saved := self.folder / "adversarial.npz").exists() or self.saves_examples:
             save_examples(saved, report, examples, rows if self.order.is_stratified else None)
         plot = None
-        if task.curves:
+        if task.curves or report.certified:
             from training.reporting.curves import curves_png  # Matplotlib is slow to import.
 
-            plot = curves_png(report)
+            plot = curves_png(report, task.curves)
             with replacing(self.folder / "curves.png") as stream:
                 stream.write(plot)
         else:

@@ -58,13 +58,16 @@ def checked_on(
         notes=notes,
         is_correct=is_correct,
         survives={norm: each & is_correct for norm, each in report.survives.items()},
-        smallest_radius={
-            norm: np.where(is_correct, each, 0.0) for norm, each in report.smallest_radius.items()
-        },
+        smallest_radius=_zero_unless(is_correct, report.smallest_radius),
+        certified_radius=_zero_unless(is_correct, report.certified_radius),
         predictions=predictions,
         test=CleanResult(report.test.labels, clean),
     )
     return checked, {"images": len(clean), "examples": given, "differing": differing + resisted}
+
+
+def _zero_unless(is_correct: np.ndarray, radii: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {norm: np.where(is_correct, each, 0.0) for norm, each in radii.items()}
 
 
 def _export_of(evaluation: Evaluation, path: Path) -> Predictor:

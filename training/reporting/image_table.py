@@ -34,4 +34,5 @@ def image_table(
             f"{norm}_tried": map(" ".join, tried),
             f"{norm}_passes": passes.round().astype(int).tolist(),
         }
+    columns |= {f"{n}_certified": each.tolist() for n, each in report.certified_radius.items()}
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
