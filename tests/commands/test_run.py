@@ -30,6 +30,8 @@ from tests.commands.tools import (
 from tests.helpers import lengths
 from training import evaluate, predict, run
 from training.data import load_data
+from training.runs.budget import Forecast
+from training.runs.loop import Loop
 
 NAMES = ["<b>=1+1", "bright & right"]
 
@@ -373,3 +375,21 @@ def test_a_mistake_is_one_line_and_leaves_nothing(tmp_path, capsys, flags, messa
 def test_help_does_not_load_tensorflow(module):
     output = finish(start("-X", "importtime", "-m", module, "--help"))
     assert "usage: gbn-" in output and "| tensorflow" not in output and "| keras" not in output
+
+
+def test_the_margins_are_those_of_the_sample_that_a_budget_leaves(tmp_path, monkeypatch):
+    recipe = write_project(tmp_path, 'method = "vanilla"\nbalance = true\nepochs = 1\n')
+    data = dict(np.load(tmp_path / "data.npz"))
+    np.savez(tmp_path / "data.npz", **data | {"y_train": np.minimum(np.arange(110) // 10, 2)})
+    cut, seen = {"train_examples": 50, "to_fit": []}, []
+
+    def noting(loop):
+        seen.append((loop.model.class_margins, np.bincount(loop.train.labels)))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Forecast, "fitted", lambda _, recipe: recipe.model_copy(update=cut))
+    monkeypatch.setattr(Loop, "run", noting)
+    assert run.main([recipe, "--minutes", "9", "--out", str(tmp_path / "out")]) == 130
+    [(margins, sizes)] = seen
+    assert sizes.sum() == 50
+    np.testing.assert_allclose(margins, 7 * (sizes**-0.25 - sizes.max() ** -0.25))
