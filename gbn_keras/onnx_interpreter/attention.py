@@ -1,5 +1,6 @@
 """Attention as one operator: ONNX's, and those of ONNX Runtime's optimiser for transformers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ def _in_heads(value: Value, heads: int) -> Tensor:
     return aligned(value, 4)
 
 
-def _attended(node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Flow:
+def _attended(node: Node, parts: Iterable[Tensor], mask: Any) -> Flow:
     """A mask of floats is added to the scores, and one of bools says which keys count."""
+    query, key, value = parts
     (_, heads, queries, width), keys = query.shape[1:], key.shape[3]
     if key.shape[2] != heads:
         key, value = (ops.repeat(each, heads // key.shape[2], axis=2) for each in (key, value))
@@ -47,7 +49,7 @@ def _standard(node: Node) -> Flow:
     windows = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
     node.refuse("a sliding window", max(windows) >= 0)
     heads = [node.attribute(f"{kind}_num_heads") for kind in ("q", "kv", "kv")]
-    return _attended(node, *map(_in_heads, node.inputs, heads), node.constant(3))
+    return _attended(node, map(_in_heads, node.inputs, heads), node.constant(3))
 
 
 def _multi_head(node: Node) -> Flow:
@@ -62,7 +64,7 @@ def _multi_head(node: Node) -> Flow:
             for part, own in zip(parts, biases, strict=True)
         ]
     heads = node.attribute("num_heads")
-    return _attended(node, *(_in_heads(each, heads) for each in parts), node.constant(5))
+    return _attended(node, (_in_heads(each, heads) for each in parts), node.constant(5))
 
 
 def self_attention(node: Node) -> Flow:
@@ -76,7 +78,7 @@ def self_attention(node: Node) -> Flow:
     parts = ops.split(joined, np.cumsum(widths[:2]).tolist(), axis=-1)
     heads = node.attribute("num_heads")
     split = (_in_heads(Flow(each, tuple(each.shape[1:])), heads) for each in parts)
-    return _attended(node, *split, node.constant(5))
+    return _attended(node, split, node.constant(5))
 
 
 OPERATORS: dict[str, Operator] = {

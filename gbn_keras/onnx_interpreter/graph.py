@@ -30,7 +30,8 @@ def read(path: Path) -> onnx.ModelProto:
             raise Untranslatable(f"its weights in {place.location} are no file in its folder")
         with file.open("rb") as weights:
             weights.seek(place.offset or 0)
-            tensor.raw_data = weights.read(min(place.length or np.inf, file.stat().st_size))
+            size = file.stat().st_size
+            tensor.raw_data = weights.read(min(place.length or size, size))
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
     return model

@@ -123,7 +123,7 @@ class Program:
         if (activation := final_activation(self.output, describe)) is None:
             return None
         # A quantised activation is given levels, with their scale and zero point.
-        scores, *factors = (known.get(name) for name in describe(activation)[1][:3])
+        scores, *factors = (known[name] for name in describe(activation)[1][:3] if name)
         return quantized.real(scores, *factors) if factors else scores
 
 
