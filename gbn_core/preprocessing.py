@@ -105,7 +105,7 @@ def how_to_state(argument: str) -> str:
     return f"`{argument}=` of gbn.wrap (--{argument.replace('_', '-')} in a command)"
 
 
-CONVENTIONS = {
+USUAL_PREPROCESSING = {
     "[0, 1]": Preprocessing(1),
     "[0, 255]": Preprocessing(255),
     "[-1, 1]": Preprocessing(1, (0.5,), (0.5,)),

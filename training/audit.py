@@ -16,11 +16,11 @@ from gbn_core.preprocessing import Preprocessing
 from gbn_core.source import Shape
 from gbn_keras.calling.measuring import measuring
 from training.class_order import better_order, sample_for_order
-from training.conventions import Race, Trial, likeliest_for, usual_trials
 from training.data import Data, Split, require_test, stratified_sample
 from training.data.labelling import BY_NUMBER, BY_POSITION, CLASSES_FILE, for_outputs
 from training.data.split import ImageShape
 from training.model_data import class_names_for, data_for, image_shape_for
+from training.preprocessing_search import Search, Trial, likeliest_for, usual_trials
 
 # Of an image for a model with open sides. One gradient of a ResNet-50 then takes about 2 GB.
 MOST_PIXELS = 2**20
@@ -31,7 +31,7 @@ _FEWEST_ALL_WRONG = 10
 
 @dataclass
 class Audit:
-    """A model, and the data that it is judged on. `of` builds one.
+    """A model, and the data that it is evaluated on. `of` builds one.
 
     Attributes:
         source: What `--data` named.
@@ -106,23 +106,23 @@ class Audit:
                     0, "The model is given the preprocessing that its file states."
                 )
         else:
-            race = self._race_conventions(predictor)
-            if is_rule_open and self._found_resize_rule(race.trials[self._taken(race)]):
-                race = self._race_conventions(predictor)
-            predictor, others = self._take_convention(race), race.finishers
+            search = self._search_preprocessing(predictor)
+            if is_rule_open and self._found_resize_rule(search.trials[self._taken(search)]):
+                search = self._search_preprocessing(predictor)
+            predictor, others = self._take_preprocessing(search), search.finishers
         self._check_order(predictor, others)
 
     def _sample(self) -> Split:
         return stratified_sample(self.data.test, MOST_TRIED, seed=0)
 
-    def _taken(self, race: Race) -> str:
+    def _taken(self, search: Search) -> str:
         """What the user stated is kept, whatever did better."""
-        return race.first if self.model.preprocessing.has_values else race.winner
+        return search.first if self.model.preprocessing.has_values else search.winner
 
-    def _race_conventions(self, predictor: Predictor) -> Race:
+    def _search_preprocessing(self, predictor: Predictor) -> Search:
         stated = self.model.preprocessing
         likeliest = None if stated.has_values else likeliest_for(predictor)
-        return Race(usual_trials(predictor, self._sample(), stated.bgr), likeliest)
+        return Search(usual_trials(predictor, self._sample(), stated.bgr), likeliest)
 
     def _found_resize_rule(self, trial: Trial) -> bool:
         trials, pixels = {self.data.resize_rule: trial}, trial.sample.images(slice(16))
@@ -130,40 +130,40 @@ class Audit:
             sample = trial.sample.resized_by(rule)
             if rule not in trials and not np.array_equal(sample.images(slice(16)), pixels):
                 trials[rule] = Trial(trial.predictor, sample)
-        if len(trials) == 1 or (race := Race(trials)).winner == race.first:
+        if len(trials) == 1 or (search := Search(trials)).winner == search.first:
             return False
         self.data = replace(
-            self.data, test=self.data.test.resized_by(race.winner), resize_rule=race.winner
+            self.data, test=self.data.test.resized_by(search.winner), resize_rule=search.winner
         )
         self.findings.append(
-            f"The resize rule was found out: --resize {race.winner}. "
-            f"{race.scores(race.winner, race.first)}"
+            f"The resize rule was found out: --resize {search.winner}. "
+            f"{search.scores(search.winner, search.first)}"
         )
         return True
 
-    def _take_convention(self, race: Race) -> Predictor:
-        is_stated, taken = self.model.preprocessing.has_values, self._taken(race)
-        trial = race.trials[taken]
+    def _take_preprocessing(self, search: Search) -> Predictor:
+        is_stated, taken = self.model.preprocessing.has_values, self._taken(search)
+        trial = search.trials[taken]
         predictor = trial.predictor
 
         def named(name: str) -> str:
-            found = race.trials[name].predictor.preprocessing
+            found = search.trials[name].predictor.preprocessing
             flags = as_flags(Preprocessing(found.scale, found.mean, found.std, bgr=found.bgr))
             return f"{name} ({' '.join(flags)})"
 
-        if taken != race.first:
+        if taken != search.first:
             self.model = replace(self.model, preprocessing=predictor.preprocessing)
             said = f"Preprocessing was found out: the model takes {named(taken)}."
-            self.findings.insert(0, f"{said} {race.scores(taken, race.first)}")
+            self.findings.insert(0, f"{said} {search.scores(taken, search.first)}")
         elif not is_stated:
             self.findings.insert(
                 0,
                 f"The model is given {taken}: no other usual preprocessing was clearly better on "
                 f"{len(trial.labels)} clean images. --scale, --mean, --std and --bgr set another.",
             )
-        if (rival := race.winner if is_stated else race.rival) and rival != taken:
+        if (rival := search.winner if is_stated else search.rival) and rival != taken:
             self.warnings.append(
-                f"The model may take {named(rival)}. {race.scores(rival, taken)} The figures "
+                f"The model may take {named(rival)}. {search.scores(rival, taken)} The figures "
                 "depend on it, so state the right one."
             )
         return predictor

@@ -15,7 +15,7 @@ from training.recipes.variants import keys_for
 from training.run_data import data_of
 
 if TYPE_CHECKING:
-    from gbn_keras.choosing.run import Sighting
+    from gbn_keras.choosing.run import Observations
 
 # Of the sample that the chooser sees: images of each class, and values in all.
 SEEN_OF_A_CLASS, MOST_SEEN_VALUES = 400, 2**25
@@ -29,7 +29,7 @@ def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Rec
     from gbn_keras.choosing.radii import are_two_valued
     from gbn_keras.choosing.run import method_settings, settings_for
 
-    seen = _sighting(data, start, cluster)
+    seen = _observations(data, start, cluster)
     fill = settings_for if recipe.choose else method_settings
     given = recipe.stated("with_method", *recipe.auto_keys)
     keys = fill(seen, given) | given
@@ -55,9 +55,9 @@ def _starting_model(recipe: Recipe, imports: list[str]) -> LoadedModel:
     return model_to_fine_tune(recipe)
 
 
-def _sighting(data: Data, start: LoadedModel | None, cluster: Cluster) -> "Sighting":
+def _observations(data: Data, start: LoadedModel | None, cluster: Cluster) -> "Observations":
     from gbn_keras.choosing.balance import rarest_first
-    from gbn_keras.choosing.run import Sighting
+    from gbn_keras.choosing.run import Observations
     from gbn_keras.layers.anatomy import anatomy_of
     from gbn_keras.layers.conversion import can_convert
 
@@ -69,7 +69,7 @@ def _sighting(data: Data, start: LoadedModel | None, cluster: Cluster) -> "Sight
     if start and anatomy and not anatomy.branches:
         anatomy = dataclasses.replace(anatomy, may_gain_gates=can_convert(start.function))
     images, has_gpu = sample.images(slice(None)), bool(cluster.gpu_details())
-    return Sighting(images, sample.labels, data.train.labels, anatomy, has_gpu)
+    return Observations(images, sample.labels, data.train.labels, anatomy, has_gpu)
 
 
 def _gates(

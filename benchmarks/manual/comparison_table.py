@@ -25,6 +25,6 @@ def comparison_table(results: Json) -> str:
         p_value = f"{paired(unions[best], unions[name]).p_value:.2g}" if name != best else ""
         by_seed = ", ".join(map(percent, survives[name].all(1).mean(1)))
         rows.append([f"`{name}`", *map(percent, shares), by_seed, p_value])
-    judge = f"`standard` {results['settings']['suites']['standard']}, {len(unions[best])} images"
-    headings = [judge, "Clean", *runs[best][0]["survives"], "Union", "Union by seed", "p"]
+    heading = f"`standard` {results['settings']['suites']['standard']}, {len(unions[best])} images"
+    headings = [heading, "Clean", *runs[best][0]["survives"], "Union", "Union by seed", "p"]
     return markdown_table(headings, rows)

@@ -17,13 +17,13 @@ from tf2onnx.tflite.Model import Model
 from gbn_core.errors import brief
 from gbn_core.last_operation import LastOperation
 from gbn_core.locating import untrusted
-from gbn_core.preprocessing import CONVENTIONS, Preprocessing
+from gbn_core.preprocessing import USUAL_PREPROCESSING, Preprocessing
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.onnx_model import OnnxSource
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
 OPSET = 17
-# Of a convention's range: how far the range that an input was calibrated for may be from it.
+# How far an input's calibrated range may be from a usual one, as a share of that range.
 CALIBRATION_SLACK = 0.3
 
 
@@ -123,14 +123,14 @@ def _dequantized(tensor: dict[str, Any], values: np.ndarray) -> np.ndarray:
 
 
 def _calibrated_for(tensor: dict[str, Any]) -> Preprocessing:
-    """The convention whose range a quantised input spans, if there is one."""
+    """The usual preprocessing whose range a quantised input spans, if there is one."""
     limits = np.iinfo(_dtype(tensor))
     spanned = _dequantized(tensor, np.array([limits.min, limits.max]))
-    for convention in CONVENTIONS.values():
-        black, white = convention.standardized(np.array([[0, 0, 0], [1, 1, 1]], "float32"))
+    for usual in USUAL_PREPROCESSING.values():
+        black, white = usual.standardized(np.array([[0, 0, 0], [1, 1, 1]], "float32"))
         ends = np.array([black.min(), white.max()])
         if np.abs(spanned - ends).sum() <= CALIBRATION_SLACK * np.ptp(ends):
-            return convention
+            return usual
     return Preprocessing()
 
 

@@ -40,7 +40,7 @@ ADAM = {
 DECAY_AN_EPOCH, MOST_DECAY = 16, 0.4
 # The usual values, which have not been tuned.
 SGD = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.0005}
-# One of its predictions is dear.
+# Each of its predictions is a slow search.
 SYNTHESIS: Keys = {
     "model": "analysis_by_synthesis",
     "epochs": 8,
@@ -62,7 +62,7 @@ CERTIFIED: Keys = {
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observations:
     """What was seen before a run.
 
     Attributes:
@@ -90,7 +90,7 @@ def image_size_for(stored: tuple[int, int, int], has_gpu: bool) -> tuple[int, in
     return min(side, stored[0]), min(side, stored[1])
 
 
-def settings_for(seen: Sighting, given: Keys) -> Keys:
+def settings_for(seen: Observations, given: Keys) -> Keys:
     """`given`, and a choice for each setting that it leaves open and that depends on the case."""
     keys = given if given.keys() & NORMS else threat_for(seen.images).radii | given
     keys = method_settings(seen, keys) | keys
@@ -105,7 +105,7 @@ def settings_for(seen: Sighting, given: Keys) -> Keys:
     return _optimization(seen, keys) | _evaluation(keys) | own | keys
 
 
-def method_settings(seen: Sighting, given: Keys) -> Keys:
+def method_settings(seen: Observations, given: Keys) -> Keys:
     """The method and what goes with it, unless one is given."""
     if "method" in given:
         return {}
@@ -126,7 +126,7 @@ def training_threat(keys: Keys) -> ThreatModel:
     return ThreatModel(**{n: r for n, r in radii.items() if n in keys.get("train_norms", NORMS)})
 
 
-def _model(seen: Sighting, is_digit: bool, keys: Keys) -> Keys:
+def _model(seen: Observations, is_digit: bool, keys: Keys) -> Keys:
     height, width, channels = seen.images.shape[1:]
     if "model" in keys:
         return {}
@@ -140,7 +140,7 @@ def _model(seen: Sighting, is_digit: bool, keys: Keys) -> Keys:
     return {"model": "resnet18", "stages": STAGES[seen.has_gpu], "weights": weights}
 
 
-def _augmentation(seen: Sighting, is_digit: bool, keys: Keys) -> Keys:
+def _augmentation(seen: Observations, is_digit: bool, keys: Keys) -> Keys:
     may_mirror = not is_digit and "flip" not in keys
     return {
         "balance": are_unequal(seen.labels),
@@ -149,7 +149,7 @@ def _augmentation(seen: Sighting, is_digit: bool, keys: Keys) -> Keys:
     }
 
 
-def _optimization(seen: Sighting, keys: Keys) -> Keys:
+def _optimization(seen: Observations, keys: Keys) -> Keys:
     is_large = are_large(training_threat(keys), seen.images.shape[1:])
     count = min(len(seen.labels), keys.get("train_examples", math.inf))
     batch_size = keys.get("batch_size", 32 if count < FEW_IMAGES else 64)

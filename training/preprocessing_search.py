@@ -7,7 +7,7 @@ from scipy import special
 
 from gbn_core.errors import InputError
 from gbn_core.predictor import Predictor
-from gbn_core.preprocessing import CONVENTIONS, Preprocessing
+from gbn_core.preprocessing import USUAL_PREPROCESSING, Preprocessing
 from training.data import Split
 from training.data.labelling import IMAGENET_OUTPUTS
 
@@ -66,7 +66,7 @@ class Trial:
         return bool(won - lost > 1.5 * np.sqrt(won + lost))
 
     def losses(self, count: int) -> np.ndarray:
-        """Cross-entropy, which tells conventions apart on far fewer images than accuracy does.
+        """Cross-entropy, which tells the candidates apart on far fewer images than accuracy does.
 
         It is taken at the best temperature, or larger pixels would win by mere confidence.
         """
@@ -84,7 +84,7 @@ class Trial:
 def usual_trials(predictor: Predictor, sample: Split, bgr: bool | None) -> dict[str, Trial]:
     """By name. The first is the predictor's own. A `bgr` that was stated holds for all."""
     channels, found = sample.image_shape[2], {}
-    for name, usual in _conventions(channels, bgr).items():
+    for name, usual in _candidates(channels, bgr).items():
         if not predictor.source.takes_bytes or (usual.scale, usual.mean) == (255, None):
             found[name] = predictor.preprocessed(
                 scale=usual.scale, mean=usual.mean, std=usual.std, bgr=usual.bgr
@@ -108,11 +108,11 @@ def _in_words(name: str) -> str:
     return f"pixels in {name}" if name.startswith("[") else f"{name} standardisation"
 
 
-def _conventions(channels: int, bgr: bool | None) -> dict[str, Preprocessing]:
+def _candidates(channels: int, bgr: bool | None) -> dict[str, Preprocessing]:
     """Each that suits the channels, in both orders of colour."""
     found = {}
     for is_bgr in (False, True) if channels == 3 and bgr is None else (bool(bgr),):
-        for name, usual in (CONVENTIONS | (_GREY if channels == 1 else {})).items():
+        for name, usual in (USUAL_PREPROCESSING | (_GREY if channels == 1 else {})).items():
             step = 1 if is_bgr == bool(usual.bgr) else -1
             mean, std = (values and values[::step] for values in (usual.mean, usual.std))
             if len(mean or (0,)) in (1, channels):
@@ -121,7 +121,7 @@ def _conventions(channels: int, bgr: bool | None) -> dict[str, Preprocessing]:
     return found
 
 
-class Race:
+class Search:
     """Runs trials on ever more images, and drops those that fall far behind, but for the first.
 
     Attributes:
