@@ -70,8 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="append",
         default=[],
         metavar="NAME=FRACTION",
-        help="exit with status 3 if clean, union or a norm's accuracy is lower or unsound; may be "
-        "repeated",
+        help="exit with status 3 if clean, union, certified or a norm's accuracy is lower or "
+        "unsound; may be repeated",
     )
     parser.add_argument("--save-examples", action="store_true", help="write adversarial.npz too")
     parser.add_argument(
@@ -124,6 +124,7 @@ def _evaluate(
     cluster: Cluster,
     began: float,
 ) -> None:
+    from gbn_keras.certificates.certify import certifier_of
     from gbn_keras.evaluation.evaluate import usual_threat
     from gbn_keras.evaluation.suites import SUITES
     from gbn_keras.inputs import checked_labels
@@ -191,6 +192,8 @@ def _evaluate(
         minutes=arguments.minutes,
     )
     classifier, white_box = task.classifiers()
+    if "certified" in dict(arguments.require):
+        certifier_of(classifier)  # It refuses a model without a proof, before any attack.
     labels = checked_labels(assessment.order.first().labels, len(data.test), classifier.num_classes)
     images, labels = task.images, labels[: len(task.images)]
     is_attacked = settings.suite != "none" or arguments.curves

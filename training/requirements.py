@@ -7,7 +7,7 @@ from gbn_cli.commands import Failure
 from gbn_core.errors import InputError
 from gbn_core.names import NORMS
 
-NAMES = ("clean", "union", *NORMS)
+NAMES = ("clean", "union", *NORMS, "certified")
 UNMET = 3
 
 
@@ -26,7 +26,7 @@ def requirement(text: str) -> tuple[str, float]:
 
 
 def require_measurable(wanted: list[tuple[str, float]], norms: Any, is_attacked: bool) -> None:
-    measured = ["clean", *(["union", *norms] if is_attacked else [])]
+    measured = ["clean", "certified", *(["union", *norms] if is_attacked else [])]
     for name, _ in wanted:
         if name not in measured:
             raise InputError(
@@ -40,6 +40,11 @@ def enforce(wanted: list[tuple[str, float]], report: dict[str, Any]) -> None:
     unmet = []
     for name, least in wanted:
         share = report["norms"][name]["accuracy"] if name in NORMS else report[name]
+        if name == "certified":
+            if share is None:
+                unmet.append("nothing is certified, because the model has no proof")
+                continue
+            share = share["union"]
         if share < least:
             unmet.append(f"{name} is {share:.4g}, below the required {least:g}")
     if wanted and (doubt := _doubt(report)):

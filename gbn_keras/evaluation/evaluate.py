@@ -21,6 +21,7 @@ from gbn_keras.evaluation.executor import Executor, SerialExecutor
 from gbn_keras.evaluation.images import Images
 from gbn_keras.evaluation.planning import VOTES, Planner
 from gbn_keras.evaluation.progress import progress_bar
+from gbn_keras.evaluation.proofs import Proofs
 from gbn_keras.evaluation.record import Record
 from gbn_keras.evaluation.report import Report
 from gbn_keras.evaluation.runner import Runner
@@ -68,6 +69,7 @@ def evaluate(
         verbose: Whether to show progress and the time left on standard error.
         record: A folder that keeps each image's results. A later call does only what it lacks.
         curves: Whether to search each image's smallest radius too, within or beyond the threat's.
+            Certified images, which are otherwise spared, are then attacked too.
         eight_bit: Whether only examples of whole levels count, which an image file can hold.
         surrogate: A model with useful gradients and the same classes. It need not agree.
         minutes: Attacking stops after so long, and the report says what was left untried.
@@ -164,8 +166,12 @@ class Task:
             planner = Planner(classifier, white_box, masking.has_flat_gradient, try_gradient)
             plan = planner.plan(self.suite, self.threat, self.curves)
             deadline = began + 60 * (self.minutes or math.inf) * (1 - CLOSING_SHARE)
+            proofs = Proofs(evaluation, self.model, self.threat)
+            spared = {} if self.curves else proofs.spared()
             with progress_bar(self.verbose and bool(plan.stages)) as on_progress:
-                runner = Runner(evaluation, plan, self.seed, executor, on_progress, deadline)
+                runner = Runner(
+                    evaluation, plan, self.seed, executor, on_progress, deadline, spared
+                )
                 runner.run()
             if self.minutes:
                 clean_pass.advance(deadline)
@@ -177,12 +183,13 @@ class Task:
             )
             warnings += masking.warnings
             report = report_of(runner, self.suite, self.threat, white_box, warnings)
-            return dataclasses.replace(
+            report = dataclasses.replace(
                 report,
                 test=clean if self.test else None,
                 names_one_class=bool(diagnosis.one_class_warnings(clean)),
                 notes=[*clean_pass.notes(), *report.notes],
             )
+            return proofs.added_to(report, test.images, clean)
 
     def classifiers(self) -> tuple[Classifier, Classifier]:
         """The classifier under evaluation, and the one whose gates and gradients are used."""
