@@ -11,7 +11,6 @@ import keras
 from gbn_core.destination import staged
 from gbn_core.errors import InputError
 from gbn_core.metadata import FILE_NAME, Metadata
-from gbn_core.source import Shape
 from gbn_keras.calling.wrapped import WrappedModel, image_shape_of
 from gbn_keras.layers.inspection import gated_layers
 
@@ -50,10 +49,6 @@ def describe(model: Any, metadata: Metadata) -> tuple[keras.Model, Metadata]:
         image_shape=metadata.image_shape if None in shape else shape,
         gating="hard" if "hard" in gatings else "soft" if gatings else None,
     )
-
-
-def known_image_shape(classifier: keras.Model) -> Shape:
-    return image_shape_of(classifier, as_built=True) or (None,) * 3
 
 
 def save_keras(classifier: Any, path: str | PathLike[str], metadata: Metadata) -> Path:

@@ -189,7 +189,7 @@ class Task:
                 names_one_class=bool(diagnosis.one_class_warnings(clean)),
                 notes=[*clean_pass.notes(), *report.notes],
             )
-            return proofs.added_to(report, test.images, clean)
+            return proofs.added_to(report, test.images)
 
     def classifiers(self) -> tuple[Classifier, Classifier]:
         """The classifier under evaluation, and the one whose gates and gradients are used."""

@@ -13,13 +13,34 @@ from gbn_keras.calling.wrapped import parts_of
 from gbn_keras.certificates.certify import certifier_of
 from gbn_keras.certificates.shares import certified_shares, covers
 from gbn_keras.evaluation.images import Images
-from gbn_keras.evaluation.report import CleanResult, Report
+from gbn_keras.evaluation.report import Report
 from gbn_keras.evaluation.state import Evaluation
 from gbn_keras.threat import ThreatModel
 
 
 class BrokenCertificate(InputError):
     """An example lies where the model's proof says that there is none."""
+
+
+def _radii_of(
+    certifier: Certifier, images: Images, is_correct: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Of as many of the first images as `is_correct` covers. A wrong answer gets 0."""
+    chunks = images.chunks(np.arange(len(is_correct)))
+    radii = np.concatenate([certifier(images[rows]) for rows in chunks]).astype("float64")
+    return dict(zip(NORMS, np.where(is_correct, radii.T, 0.0), strict=True))
+
+
+def with_certificates(report: Report, certifier: Certifier, test: Images) -> Report:
+    """`test` begins with the report's images."""
+    whole = report.test if report.test and report.test.is_whole else None
+    is_correct = whole.predicted == whole.labels if whole else report.is_correct
+    radii = _radii_of(certifier, test, is_correct)
+    return dataclasses.replace(
+        report,
+        certified_radius={norm: radii[norm][: report.examples] for norm in report.radii},
+        test_certified=certified_shares(radii, report.radii) if whole else None,
+    )
 
 
 class Proofs:
@@ -37,14 +58,10 @@ class Proofs:
             self._notes.append(str(error))
         except NoProof:
             pass
-        self._radii = self._of(evaluation.images, evaluation.is_correct)
-
-    def _of(self, images: Images, is_correct: np.ndarray) -> dict[str, np.ndarray]:
-        if self._certifier is None:
-            return {}
-        radii = np.concatenate([self._certifier(images[rows]) for rows in images.chunks()])
-        radii = np.where(is_correct[:, None], radii, 0).astype("float64")
-        return {norm: radii[:, NORMS.index(norm)] for norm in self._threat.norms}
+        self._radii: dict[str, np.ndarray] = {}
+        if self._certifier is not None:
+            radii = _radii_of(self._certifier, evaluation.images, evaluation.is_correct)
+            self._radii = {norm: radii[norm] for norm in threat.norms}
 
     def spared(self) -> dict[str, np.ndarray]:
         """For each norm, the images that need no attack. An export's word is not taken for it."""
@@ -52,15 +69,11 @@ class Proofs:
             return {}
         return {norm: covers(each, self._threat.radii[norm]) for norm, each in self._radii.items()}
 
-    def added_to(self, report: Report, test: Images, clean: CleanResult) -> Report:
+    def added_to(self, report: Report, test: Images) -> Report:
         if self._certifier is None:
             return dataclasses.replace(report, notes=[*report.notes, *self._notes])
         self._require_unbroken()
-        whole = None
-        if report.test and clean.is_whole:
-            radii = self._of(test, clean.predicted == clean.labels)
-            whole = certified_shares(radii, self._threat.radii)
-        return dataclasses.replace(report, certified_radius=self._radii, test_certified=whole)
+        return with_certificates(report, self._certifier, test)
 
     def _require_unbroken(self) -> None:
         for norm, radii in self._radii.items():

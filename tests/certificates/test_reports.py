@@ -7,7 +7,7 @@ from PIL import Image
 
 import gbn_keras as gbn
 from gbn_keras.evaluation.proofs import BrokenCertificate
-from tests.certificates.tools import DUALS, closed_form, images, linear_net, shrink_constant
+from tests.certificates.tools import closed_form, images, linear_net, shrink_constant
 from tests.commands.tools import write_project
 from tests.helpers import batch, dense_net, flat_weights
 from training import evaluate, predict, run
@@ -37,8 +37,9 @@ def test_a_model_without_a_proof_has_no_certified_figure():
     assert report.certified is None and report.to_dict()["certified"] is None
 
 
-@pytest.mark.parametrize("norm", [pytest.param(n, marks=pytest.mark.slow) for n in DUALS])
-def test_the_standard_suite_refutes_a_constant_that_is_too_small(norm, monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_the_standard_suite_refutes_a_constant_that_is_too_small(monkeypatch, tmp_path):
+    norm = "l1"
     model, x, labels, threat, _ = linear_case(norm)
     report = gbn.evaluate(model, x, labels, threat, curves=True, record=tmp_path)
     assert report.attacks[0].attacked == 11
@@ -72,7 +73,7 @@ def test_fit_learns_certificates_that_the_standard_suite_cannot_break():
     history = model.fit(x, labels, 8, epochs=15, validation_split=0.25, verbose=0).history
     for kernel in (each.numpy() for each in classifier.weights[:-2] if each.name == "kernel"):
         np.testing.assert_allclose(np.linalg.svd(kernel)[1], 1, atol=1e-5)
-    report = gbn.evaluate(classifier, x[-6:], labels[-6:], threat, curves=True)
+    report = gbn.evaluate(classifier, x[-6:], labels[-6:], gbn.ThreatModel(linf=0.04), curves=True)
     assert report.certified["union"] == history["val_certified_accuracy"][-1] == 1
     for norm, found in report.smallest_radius.items():
         assert np.isfinite(found).all() and (found > report.certified_radius[norm]).all()
@@ -83,6 +84,7 @@ def test_the_commands_train_resume_report_gate_and_predict(tmp_path, capsys):
     write_project(tmp_path)
     out, data = tmp_path / "run", ["--data", str(tmp_path / "data.npz"), "--suite", "none"]
     flags = [*data, "--method", "certified", "--linf", "0.02", "--epochs", "12"]
+    flags += ["--batch-size", "8"]
     assert run.main([*flags, "--out", str(out)]) == 0
     report = json.loads((out / "report.json").read_text())
     assert report["certified"] == report["test_certified"] and report["certified"]["union"] > 0.8

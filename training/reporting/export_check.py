@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from gbn_cli.loading import load_model
+from gbn_core.certified import exported_certifier
 from gbn_core.errors import InputError
 from gbn_core.predictor import Predictor
 from gbn_keras import Report
 from gbn_keras.calling.classifier import COMPARED_IMAGES, TRANSLATION_TOLERANCE
 from gbn_keras.evaluation.images import Images
+from gbn_keras.evaluation.proofs import with_certificates
 from gbn_keras.evaluation.report import CleanResult
 from gbn_keras.evaluation.state import Evaluation
 from gbn_keras.evaluation.summary import RecordedExamples
@@ -26,6 +28,7 @@ def checked_on(
     assert report.test is not None
     try:
         export = _export_of(examples.evaluation, path)
+        certifier = exported_certifier(export) if report.certified else None
     except InputError as error:
         warning = f"This report does not vouch for {path.name}. {error}"
         return dataclasses.replace(report, warnings=[*report.warnings, warning]), None
@@ -58,16 +61,15 @@ def checked_on(
         notes=notes,
         is_correct=is_correct,
         survives={norm: each & is_correct for norm, each in report.survives.items()},
-        smallest_radius=_zero_unless(is_correct, report.smallest_radius),
-        certified_radius=_zero_unless(is_correct, report.certified_radius),
+        smallest_radius={
+            norm: np.where(is_correct, each, 0.0) for norm, each in report.smallest_radius.items()
+        },
         predictions=predictions,
         test=CleanResult(report.test.labels, clean),
     )
+    if certifier is not None:  # A proof is of exact weights, so only the file's own will do.
+        checked = with_certificates(checked, certifier, test)
     return checked, {"images": len(clean), "examples": given, "differing": differing + resisted}
-
-
-def _zero_unless(is_correct: np.ndarray, radii: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {norm: np.where(is_correct, each, 0.0) for norm, each in radii.items()}
 
 
 def _export_of(evaluation: Evaluation, path: Path) -> Predictor:
