@@ -52,7 +52,7 @@ SYNTHESIS: Keys = {
     "suite": "pgd",
     "examples": 10,
 }
-# Such a network fits its images loosely, so it gains from many epochs and little from shifts.
+# Such a network fits its images loosely, so it gains from many epochs.
 CERTIFIED: Keys = {
     "epochs": 200,
     "learning_rate": 0.005,
@@ -99,8 +99,11 @@ def settings_for(seen: Observations, given: Keys) -> Keys:
     is_digit = are_two_valued(seen.images)
     own: Keys = {}
     if keys["method"] == "certified":
-        keys = {"model": LIPSCHITZ, "crop": 0} | keys
-        own = CERTIFIED | {"batch_size": 64 if len(seen.labels) < MANY_IMAGES else 128}
+        # Only few images can be learned by heart, and shifts would slow the learning of many.
+        are_many = len(seen.labels) >= MANY_IMAGES
+        shifts = 0 if are_many else min(seen.images.shape[1:3]) // 16
+        keys = {"model": LIPSCHITZ, "crop": shifts} | keys
+        own = CERTIFIED | {"batch_size": 128 if are_many else 64}
     keys = _model(seen, is_digit, keys) | _augmentation(seen, is_digit, keys) | keys
     return _optimization(seen, keys) | _evaluation(keys) | own | keys
 
