@@ -139,10 +139,10 @@ class Report:
     unattacked: int
     has_skipped_attacks: bool
     is_cascade: bool
-    names_one_class: bool = False
+    names_one_class: bool
     test: CleanResult | None = field(repr=False)
-    certified_radius: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
-    test_certified: dict[str, float] | None = None
+    certified_radius: dict[str, np.ndarray] = field(repr=False)
+    test_certified: dict[str, float] | None
 
     @property
     def examples(self) -> int:

@@ -100,7 +100,10 @@ def report_of(
         unattacked=int(is_unattacked.sum()),
         has_skipped_attacks=plan.has_skipped_attacks or bool(plan.untried),
         is_cascade=plan.suite.is_cascade,
+        names_one_class=False,
         test=None,
+        certified_radius={},
+        test_certified=None,
     )
 
 
