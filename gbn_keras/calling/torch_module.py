@@ -44,8 +44,18 @@ class TorchSource(TensorSource):
             torch.tensor(inputs, dtype=torch.float32) if like is None else like.new_tensor(inputs)
         )
 
+    @functools.cached_property
+    def _recording_scripts(self) -> list[tuple[torch.nn.Module, Any]]:
+        scripts = (m for m in self.module.modules() if isinstance(m, torch.jit.ScriptModule))
+        return [(each, found) for each in scripts if (found := on_torch.recording_forward(each))]
+
     def _outputs(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        with on_torch.Recording() if inputs.requires_grad else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if inputs.requires_grad:
+                for script, forward in self._recording_scripts:
+                    stack.callback(vars(script).__setitem__, "forward", script.forward)
+                    vars(script)["forward"] = forward
+                stack.enter_context(on_torch.Recording())
             # The module may change its argument in place.
             return named_outputs(self.module(inputs.clone()))
 
@@ -115,10 +125,6 @@ class TorchSource(TensorSource):
         return backend.call_host(forward, rows, query.width, backward)
 
     def gradient_obstacle(self, inputs: np.ndarray, query: Query) -> str | None:
-        scripts = (m for m in self.module.modules() if isinstance(m, torch.jit.ScriptModule))
-        graphs = (str(getattr(each, "inlined_graph", "")) for each in scripts)
-        if any("grad_mode.no_grad" in graph for graph in graphs):
-            return "TorchScript has compiled a no_grad block into it; pass the original module"
         try:
             self._backward(query, inputs, np.ones((len(inputs), query.width), "float32"))
             with _evaluating(self.module):

@@ -1,6 +1,7 @@
 """The backward passes of `gradients.backward`, for a PyTorch module. They go by function names."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -70,6 +71,26 @@ class Recording(TorchFunctionMode):
             with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.no_grad():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def recording_forward(script: Any) -> Any:
+    """A TorchScript module's `forward` without what switches gradients off, if it has any such.
+
+    `Recording` cannot see into compiled code.
+    """
+    if (graph := getattr(script, "inlined_graph", None)) is None:
+        return None
+    switches = graph.findAllNodes("aten::set_grad_enabled") + [
+        node
+        for kind in ("prim::Enter", "prim::Exit")
+        for node in graph.findAllNodes(kind)
+        if "grad_mode" in str(node.input().type())
+    ]
+    if not switches:
+        return None
+    for node in switches:
+        node.destroy()
+    return functools.partial(torch._C._create_function_from_graph("forward", graph), script._c)
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

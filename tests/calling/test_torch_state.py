@@ -75,17 +75,27 @@ def test_a_frozen_module_has_gradients(make):
 class ScriptedProbe(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = dense(0.5)
+        self.hidden, self.shown = dense(0.75), dense(0.25)
 
     def forward(self, images):
+        flat = images.flatten(1)
         with torch.no_grad():
-            half = self.layer(images.flatten(1))
-        return half + self.layer(images.flatten(1))
+            part = self.hidden(flat)
+        return part + self.shown(flat)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_compiled_no_grad_block_gives_no_gradient_rather_than_half_of_one():
-    assert "no_grad" in classifier_of(torch.jit.script(ScriptedProbe()), IMAGES).obstacle
+@pytest.mark.parametrize(
+    "around",
+    [lambda script: script, torch.jit.freeze, lambda script: torch.nn.Sequential(script)],
+    ids=["scripted", "frozen", "nested"],
+)
+def test_a_compiled_no_grad_block_hides_no_gradient(around):
+    module = around(torch.jit.script(ScriptedProbe().eval()))
+    assert_is_linear(module)
+    images = FIRST[:1].clone().requires_grad_()
+    [own] = torch.autograd.grad(module(images)[0, 0], images)
+    np.testing.assert_allclose(own.flatten(), channels_first()[:, 0] / 4, atol=1e-5)
 
 
 @pytest.mark.parametrize(
