@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from gbn_core.errors import InputError
 from gbn_core.last_operation import IMAGES, Describe, LastOperation, last_operation_of
 from gbn_core.metadata import Metadata, marked_gates
 from gbn_core.published import class_names_in, config_beside, processor_settings
@@ -30,6 +31,11 @@ def session_for(model: Path | bytes, is_optimized: bool = True) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def may_hold_weights(model: Path, file: Path) -> bool:
+    """By ONNX Runtime's rule, which allows the links that model caches are made of."""
+    return any(map(file.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+
+
 def describer(nodes: list[onnx.NodeProto], images: str) -> Describe:
     """For a graph whose values go by their names."""
     makers = {name: node for node in nodes for name in node.output}
@@ -44,7 +50,12 @@ def describer(nodes: list[onnx.NodeProto], images: str) -> Describe:
 
 class OnnxFile(Source):
     def __init__(self, path: Path) -> None:
-        self.name, self.path, self._session = str(path), path.absolute(), session_for(path)
+        self.name, self.path = str(path), path.absolute()
+        try:
+            self._session = session_for(path)
+        except Exception:  # ONNX Runtime's errors share no narrower class.
+            self._require_weights()
+            raise
         properties = self._session.get_modelmeta().custom_metadata_map
         self.metadata = Metadata.from_properties(properties, path)
         self.marked_gates = marked_gates(properties, path)
@@ -58,6 +69,17 @@ class OnnxFile(Source):
         self.known_returns = "logits" if self.metadata.is_stored else None
         if not self.metadata.is_stored:
             self._read_published(properties)
+
+    def _require_weights(self) -> None:
+        for file in self.files()[1:]:
+            if not file.is_file():
+                raise InputError(f"{self.name} keeps weights in {file}, which is missing.")
+            if not may_hold_weights(self.path, file):
+                raise InputError(
+                    f"{self.name} keeps weights in {file}, which leads out of its folder, to "
+                    f"{file.resolve()}. ONNX Runtime reads no such file. Put a copy or a hard link "
+                    "in its place, as `dvc unprotect` does."
+                )
 
     def _read_published(self, properties: dict[str, str]) -> None:
         self.metadata = Metadata(class_names_in(properties))

@@ -10,7 +10,7 @@ import onnx
 import onnx.inliner
 from onnx import external_data_helper, helper
 
-from gbn_core.onnx_file import session_for
+from gbn_core.onnx_file import may_hold_weights, session_for
 from gbn_keras.onnx_interpreter.values import Untranslatable
 
 Feed = dict[str, np.ndarray]
@@ -21,12 +21,11 @@ def read(path: Path) -> onnx.ModelProto:
     model = onnx.load(path, "protobuf", load_external_data=False)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    # `onnx.load` refuses links, which model caches are made of. This is ONNX Runtime's rule.
-    folders = path.parent.resolve(), path.resolve().parent
+    # `onnx.load` refuses all links.
     for tensor in filter(external_data_helper.uses_external_data, _tensors(model.graph)):
         place = external_data_helper.ExternalDataInfo(tensor)
-        file = (path.parent / place.location).resolve()
-        if not file.is_file() or not any(map(file.is_relative_to, folders)):
+        file = path.parent / place.location
+        if not file.is_file() or not may_hold_weights(path, file):
             raise Untranslatable(f"its weights in {place.location} are no file in its folder")
         with file.open("rb") as weights:
             weights.seek(place.offset or 0)

@@ -13,6 +13,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import gbn_keras as gbn
+from gbn_core.errors import InputError
 from gbn_keras.calling.wrapped import classifier_of
 from gbn_keras.onnx_interpreter import Program, Untranslatable
 from gbn_keras.onnx_interpreter.program import OPERATORS
@@ -226,3 +227,16 @@ def test_no_file_outside_the_folder_is_read_as_weights(tmp_path):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(Untranslatable, match="no file in its folder"):
         Program(path, {"x": INPUTS[:1]}, "v1")
+
+
+def test_weights_that_cannot_be_read_are_named(tmp_path):
+    (tmp_path / "cache").mkdir(), (tmp_path / "work").mkdir()
+    path, weights = tmp_path / "work/model.onnx", tmp_path / "work/weights"
+    model = onnx.load(write(path, linear_steps()))
+    onnx.save(model, path, save_as_external_data=True, location="weights")
+    moved = weights.rename(tmp_path / "cache/0f3a")
+    with pytest.raises(InputError, match="weights, which is missing"):
+        classifier_of(path, IMAGES)
+    weights.symlink_to(moved)
+    with pytest.raises(InputError, match=r"leads out of its folder.*hard link"):
+        classifier_of(path, IMAGES)
