@@ -36,7 +36,7 @@ def open_as(
         if kind == "tflite":
             from gbn_keras.calling.tflite import TfliteSource
 
-            return TfliteSource(path, trust), Metadata()
+            return (lite := TfliteSource(path, trust)), lite.metadata
         if kind == "saved_model":
             from gbn_keras.calling.saved_model import SavedModelSource
 

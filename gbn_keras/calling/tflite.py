@@ -2,9 +2,11 @@
 
 import functools
 import logging
+import re
 import tempfile
 import threading
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,13 @@ from tf2onnx.tflite.Model import Model
 from gbn_core.errors import brief
 from gbn_core.last_operation import LastOperation
 from gbn_core.locating import untrusted
+from gbn_core.metadata import Metadata
 from gbn_core.preprocessing import USUAL_PREPROCESSING, Preprocessing
 from gbn_keras.backend import Tensor
 from gbn_keras.calling.onnx_model import OnnxSource
 from gbn_keras.calling.source import Answer, Query, TensorSource, digest_of
 
-OPSET = 17
+OPSET, MOST_LABEL_BYTES = 17, 2**24
 # How far an input's calibrated range may be from a usual one, as a share of that range.
 CALIBRATION_SLACK = 0.3
 
@@ -51,6 +54,7 @@ class TfliteSource(TensorSource):
         self._shape: tuple[int, ...] | None = None
         tensors = self._interpreter.get_tensor_details()
         self.is_approximate = any(_dtype(each) in (np.int8, np.uint8) for each in tensors)
+        self.metadata = Metadata(_packed_names(path))
         if _step(self._input):
             self.quantizes_input, self.preprocessing = True, _calibrated_for(self._input)
 
@@ -106,6 +110,19 @@ class TfliteSource(TensorSource):
 
     def digest(self) -> str:
         return digest_of([np.frombuffer(self._content, "uint8")])
+
+
+def _packed_names(path: Path) -> tuple[str, ...] | None:
+    """TFLite's tools append a zip archive with a list of labels, or one for each language."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        lists = [name for name in archive.namelist() if re.search(r"label.*\.txt$", name, re.I)]
+        if not lists:
+            return None
+        with archive.open(min(lists, key=len)) as member:
+            text = member.read(MOST_LABEL_BYTES).decode("utf-8-sig", "replace")
+    return tuple(line.strip() for line in text.rstrip().splitlines()) or None
 
 
 def _dtype(tensor: dict[str, Any]) -> np.dtype:

@@ -1,6 +1,7 @@
 """Models as they are deployed: with uint8 or BGR inputs, as TFLite files, or from Keras 2."""
 
 import json
+import zipfile
 from pathlib import Path
 
 import h5py
@@ -125,6 +126,17 @@ def test_a_quantised_tflite_file_gets_what_it_was_calibrated_for(dtype, stated, 
     wrapped = gbn.wrap(path, **stated)
     np.testing.assert_allclose(wrapped(IMAGES), expected_logits(2 * IMAGES - 1), atol=0.3)
     assert_follows_the_kernel(wrapped, 0.95)
+
+
+def test_a_tflite_file_brings_the_labels_that_are_packed_into_it(tmp_path):
+    path = tflite_file(tmp_path / "model.tflite", traced())
+    assert gbn.wrap(path).class_names is None
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("labels-de.txt", "Katze\nAmeise\nBiene\n")
+        archive.writestr("labels.txt", "cat\r\nant\r\nbee\r\n")
+    wrapped = gbn.wrap(path)
+    assert tuple(wrapped.class_names) == ("cat", "ant", "bee")
+    np.testing.assert_allclose(wrapped(IMAGES), LOGITS, atol=1e-4)
 
 
 def test_a_damaged_tflite_file_is_named(tmp_path):
