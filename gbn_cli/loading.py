@@ -50,10 +50,20 @@ class LoadedModel:
         return self.metadata.is_stored and self.metadata.resize_rule is not None
 
     @property
+    def is_trained_here(self) -> bool:
+        """Whether this project trained it, in a run or from Python."""
+        return bool(self.is_from_a_run or self.metadata.threat or self.metadata.gating)
+
+    @property
     def states_preprocessing(self) -> bool:
-        """Whether its file settles what it takes. A uint8 input leaves the colour order open."""
-        is_implied = self.source.preprocessing.has_values and not self.source.takes_bytes
-        return self.metadata.is_stored or is_implied or self.is_wrapped
+        """Whether its file says what it takes. An input of bytes only hints at that."""
+        is_of_bytes = self.source.takes_bytes or self.source.quantizes_input
+        is_configured = self.source.preprocessing.has_values and not is_of_bytes
+        return self.metadata.is_stored or is_configured or self.is_wrapped
+
+    def files(self) -> list[Path]:
+        """What it was read from, the main file or folder first."""
+        return self.source.files() if hasattr(self.source, "files") else [self.path]
 
     @functools.cached_property
     def function(self) -> Any:

@@ -52,11 +52,14 @@ class Predictor:
         guessed: tuple[str, ...] = ()
         values = preprocessing.scale, preprocessing.mean, preprocessing.std
         # To say that such a model takes bytes is to leave their meaning to its calibration.
-        if source.quantizes_input and values in ((None, None, None), (255, None, None)):
+        is_calibrated = source.quantizes_input and source.preprocessing.has_values
+        if is_calibrated and values in ((None, None, None), (255, None, None)):
             guessed = tuple(source.preprocessing.stated)
             preprocessing = dataclasses.replace(preprocessing, scale=None)
         preprocessing = preprocessing.over(source.preprocessing)
         preprocessing.require_channels(image_shape[-1] if len(image_shape) == 3 else 1)
+        if source.takes_bytes:
+            _require_bytes(source.name, preprocessing)
         noise = np.random.default_rng(0).random((6, math.prod(image_shape)), "float32")
         probes = np.concatenate([noise, noise.round(), 0 * noise[:1], 0 * noise[:1] + 1])
         found = cls(source, preprocessing, image_shape, batch_size, probes, guessed=guessed)
@@ -223,6 +226,16 @@ class Predictor:
             )
         found.require_possible(name, outputs)
         return self._with("output_type", found, None if stated else "returns")
+
+
+def _require_bytes(name: str, preprocessing: Preprocessing) -> None:
+    values = preprocessing.standardized(np.array([[0], [1]], "float32"))
+    if values.min() < -0.5 or values.max() > 255.5:
+        raise InputError(
+            f"{name} takes uint8 inputs, and its stated preprocessing gives values from "
+            f"{values.min():.3g} to {values.max():.3g}. Leave out the scale, mean and deviation, "
+            "since such a model standardises its pixels itself."
+        )
 
 
 def describe_guesses(summary: dict[str, Any]) -> str:

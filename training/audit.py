@@ -26,7 +26,8 @@ from training.preprocessing_search import Search, Trial, likeliest_for, usual_tr
 MOST_PIXELS = 2**20
 MOST_TRIED = 256
 _CLASSES_SHOWN = 8
-_FEWEST_ALL_WRONG = 10
+# Counted classes fit by luck where the first are the model's own first, as is ImageNet's tench.
+_BY_LUCK, _FEWEST_ANSWERS = 0.15, 8
 
 
 @dataclass
@@ -67,10 +68,7 @@ class Audit:
             usual.append(stored)
             return _within_memory(image_shape_for(model), stored)
 
-        facts = model.metadata
-        is_ours = (
-            bool(model.is_from_a_run or facts.threat or facts.gating) and not model.is_packaged
-        )
+        is_ours = model.is_trained_here and not model.is_packaged
         options: dict[str, Any] = {"resize": resize, "rules": rules}
         if finds_out:
             options |= {"split": is_ours, "choose_size": own_size}
@@ -98,7 +96,9 @@ class Audit:
         if not finds_out:
             return
         others: dict[str, Trial] = {}
-        if self.model.states_preprocessing:
+        # Every export states [0, 1], even if its maker forgot to say what the model takes.
+        is_mere_export = self.model.metadata.is_stored and not self.model.is_trained_here
+        if self.model.states_preprocessing and (self.model.is_wrapped or not is_mere_export):
             if is_rule_open:
                 self._found_resize_rule(Trial(predictor, self._sample()))
             if not self.model.preprocessing.has_values:
@@ -120,9 +120,9 @@ class Audit:
         return search.first if self.model.preprocessing.has_values else search.winner
 
     def _search_preprocessing(self, predictor: Predictor) -> Search:
-        stated = self.model.preprocessing
-        likeliest = None if stated.has_values else likeliest_for(predictor)
-        return Search(usual_trials(predictor, self._sample(), stated.bgr), likeliest)
+        is_hinted = predictor.preprocessing.has_values or self.model.metadata.is_stored
+        trials = usual_trials(predictor, self._sample(), self.model.preprocessing.bgr)
+        return Search(trials, None if is_hinted else likeliest_for(predictor))
 
     def _found_resize_rule(self, trial: Trial) -> bool:
         trials, pixels = {self.data.resize_rule: trial}, trial.sample.images(slice(16))
@@ -197,14 +197,13 @@ class Audit:
         labelling, count = self.data.labelling, len(self.data.labelling.labels)
         if (
             labelling.basis == BY_NUMBER
-            and self.data.test.names is not None
             and max(labelling.labels.values()) <= count < len(labelling.names)
-            and trial.right == 0
-            and len(np.unique(trial.predicted)) >= _FEWEST_ALL_WRONG
+            and trial.accuracy <= (_BY_LUCK if 2 * count <= len(labelling.names) else 0)
+            and len(np.unique(trial.predicted)) >= _FEWEST_ANSWERS
         ):
             raise InputError(
                 f"The numbers of the {count} classes of {self.source} do not seem to be those of "
-                f"the model's {len(labelling.names):,} outputs: it gets none of "
+                f"the model's {len(labelling.names):,} outputs: it gets {trial.right} of "
                 f"{len(trial.sample)} images right. Call each class by its output's number, or "
                 f"give {CLASSES_FILE}."
             )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import inspect
 import json
 import math
@@ -48,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--twin",
         type=Path,
         metavar="KERAS_MODEL",
-        help="for an export that has gates, its source model: the .keras file or run that it was "
-        "made from. The attacks on gates run on that, and MODEL verifies their examples",
+        help="for an older export, whose gates are not marked: the .keras file or run that it was "
+        "made from. The attacks run on that, and MODEL verifies their examples",
     )
     parser.add_argument(
         "--surrogate",
@@ -152,9 +153,10 @@ def _evaluate(
     if audit.model is not model:
         model, preprocessing = audit.model, audit.model.preprocessing
     cluster.say("\n".join([*audit.findings, describe_data(data)]))
+    implied = Preprocessing() if model.source.takes_bytes else model.source.preprocessing
     with cluster.scope():
         source, surrogate = (
-            _helper(path, preprocessing, arguments.trust)
+            _helper(path, preprocessing.over(implied), arguments.trust)
             for path in (arguments.twin, arguments.surrogate)
         )
         functions = [each and each.function for each in (model, source, surrogate)]
@@ -181,6 +183,7 @@ def _evaluate(
     )
     radii = radii or usual_threat(data.image_shape).radii
     requirements.require_measurable(arguments.require, radii, settings.suite != "none")
+    without_gradients = functools.partial(_require_black_box, arguments)
     task = assessment.task(
         functions[0],
         radii,
@@ -190,6 +193,7 @@ def _evaluate(
         curves=arguments.curves,
         eight_bit=arguments.eight_bit,
         minutes=arguments.minutes,
+        on_useless_gradients=without_gradients,
     )
     classifier, white_box = task.classifiers()
     if "certified" in dict(arguments.require):
@@ -197,18 +201,14 @@ def _evaluate(
     labels = checked_labels(assessment.order.first().labels, len(data.test), classifier.num_classes)
     images, labels = task.images, labels[: len(task.images)]
     is_attacked = settings.suite != "none" or arguments.curves
-    if is_attacked and not white_box.is_differentiable and not arguments.black_box:
-        raise InputError(
-            f"{arguments.model} gives no gradients: {white_box.obstacle}. Attacks without them are "
-            "weak, and their figures far too high. Give the model in another form, such as Keras "
-            "or PyTorch, or add --black-box to go on all the same."
-        )
+    if is_attacked and white_box.obstacle:
+        without_gradients(white_box.obstacle)
 
     modules = [Path(inspect.getfile(sys.modules[name])) for name in arguments.imports]
     wanted = {
-        "model": stored.file_digest(*getattr(model.source, "files", lambda: [model.path])()),
-        "twin": source and stored.file_digest(source.path),
-        "surrogate": surrogate and stored.file_digest(surrogate.path),
+        "model": stored.file_digest(*model.files()),
+        "twin": source and stored.file_digest(*source.files()),
+        "surrogate": surrogate and stored.file_digest(*surrogate.files()),
         "data": images.digest(labels),
         "examples": len(images),
         "radii": radii,
@@ -222,6 +222,8 @@ def _evaluate(
     }
     if rules > 1:
         wanted |= {"data_rules": rules, "test": stored.listing_digest(data.test)}
+    if run and (export := arguments.model / "model.onnx").is_file():
+        wanted["export"] = stored.file_digest(export)  # The report vouches for it.
     if finds_out:
         classes = arguments.classes and stored.file_digest(arguments.classes)
         wanted |= {"finds_out": True, "findings": audit.findings, "classes": classes}
@@ -250,13 +252,26 @@ def _evaluate(
         print(folders.listing(folder))
 
 
+def _require_black_box(arguments: argparse.Namespace, obstacle: str) -> None:
+    if not arguments.black_box:
+        raise InputError(
+            f"{arguments.model} gives no usable gradients: {obstacle}. Attacks without them are "
+            "weak, and their figures far too high. Give the model in another form, such as Keras "
+            "or PyTorch with logits as its output, or add --black-box to go on all the same."
+        )
+
+
 def _helper(path: Path | None, used: Preprocessing, trust: bool) -> LoadedModel | None:
     """A source model or surrogate takes the model's pixels, unless its file states its own."""
     if path is None:
         return None
     loaded = load_model(path, trust=trust)
+    if loaded.states_preprocessing:
+        return loaded
+    if loaded.source.preprocessing.has_values:  # Its input of bytes settles all but the colours.
+        return replace(loaded, preprocessing=Preprocessing(bgr=used.bgr))
     shared = Preprocessing(used.scale, used.mean, used.std, bgr=used.bgr)
-    return loaded if loaded.states_preprocessing else replace(loaded, preprocessing=shared)
+    return replace(loaded, preprocessing=shared)
 
 
 if __name__ == "__main__":

@@ -84,10 +84,11 @@ class Trial:
 def usual_trials(predictor: Predictor, sample: Split, bgr: bool | None) -> dict[str, Trial]:
     """By name. The first is the predictor's own. A `bgr` that was stated holds for all."""
     channels, found = sample.image_shape[2], {}
+    rgb = False if predictor.preprocessing.bgr else None  # It must override what the file implies.
     for name, usual in _candidates(channels, bgr).items():
         if not predictor.source.takes_bytes or (usual.scale, usual.mean) == (255, None):
             found[name] = predictor.preprocessed(
-                scale=usual.scale, mean=usual.mean, std=usual.std, bgr=usual.bgr
+                scale=usual.scale, mean=usual.mean, std=usual.std, bgr=usual.bgr or rgb
             )
     pixels = np.linspace(0, 1, 2 * channels, dtype=np.float32).reshape(2, channels)
     own = predictor.preprocessing.standardized(pixels)

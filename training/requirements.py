@@ -62,5 +62,5 @@ def _doubt(report: dict[str, Any]) -> str | None:
         return f"time ran out{never}. Repeat the command to go on"
     # Only --black-box lets a model without gradients get this far.
     if not report["is_complete"] and not report["is_black_box"]:
-        return "some attacks of the suite could not run, as its warnings explain"
+        return "some attacks of the suite could not run or had no gradient, as its warnings explain"
     return None

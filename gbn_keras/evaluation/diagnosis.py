@@ -28,7 +28,7 @@ from gbn_keras.gradients import (
 from gbn_keras.layers.routing import routing
 
 STABILITY_EXAMPLES, MOST_GRADIENTS = 32, 1024
-PROBED_EXAMPLES = 64
+PROBED_EXAMPLES, NOTABLE_SHARE = 64, 0.05
 NEARLY_ALL, FEWEST_OF_OTHER_CLASSES, FEWEST_OF_ONE_ANSWER = 0.9, 3, 4
 MASKING = "This is a sign of gradient masking: stronger attacks may lower the figures further."
 
@@ -198,7 +198,7 @@ def masking_of(evaluation: Evaluation, white_box: Classifier) -> Masking:
             f"An unbounded attack leaves survivors: {survivors} of {len(probed)} images stay "
             f"correct although the attack may change every pixel freely. {MASKING}"
         )
-    is_flat = max(sum(counts.values()) / len(rows), survivors / len(probed)) > 0.05
+    is_flat = max(sum(counts.values()) / len(rows), survivors / len(probed)) > NOTABLE_SHARE
     return Masking(is_flat, tuple(warnings))
 
 
@@ -217,14 +217,31 @@ def gradient_failure(
     return None
 
 
+def share_without_gradient(
+    evaluation: Evaluation, white_box: Classifier, gradients: Iterable[Gradient], among: np.ndarray
+) -> float:
+    """Of the first images of a mask, those on which every one of `gradients` is zero or NaN."""
+    rows = probed = np.flatnonzero(among)[:PROBED_EXAMPLES]
+    for gradient in gradients:
+        if len(rows):
+            rows = rows[~(_peaks(evaluation, white_box, gradient, rows) > 0)]
+    return len(rows) / max(len(probed), 1)
+
+
+def _peaks(
+    evaluation: Evaluation, classifier: Classifier, gradient: Gradient, rows: np.ndarray
+) -> np.ndarray:
+    def peak(batch: np.ndarray) -> np.ndarray:
+        images, labels = evaluation.images[batch], evaluation.labels[batch]
+        return np.abs(gradient_at(classifier, gradient, images, labels).gradient).max(1)
+
+    return in_batches(peak, classifier.batch_size, rows)
+
+
 def _flat_gradients(
     evaluation: Evaluation, classifier: Classifier, rows: np.ndarray
 ) -> dict[str, int]:
-    def peak(batch: np.ndarray) -> np.ndarray:
-        found = gradient_at(classifier, Exact(), evaluation.images[batch], evaluation.labels[batch])
-        return np.abs(found.gradient).max(1)
-
-    peaks = in_batches(peak, classifier.batch_size, rows)
+    peaks = _peaks(evaluation, classifier, Exact(), rows)
     return {
         "zero": int((peaks == 0).sum()),
         "below 1e-8": int(((peaks > 0) & (peaks < 1e-8)).sum()),

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from gbn_core.errors import InputError, require_choice, require_count
 from gbn_keras.calling.classifier import COMPARED_IMAGES, Classifier
 from gbn_keras.calling.measuring import measuring
@@ -23,11 +25,12 @@ from gbn_keras.evaluation.planning import VOTES, Planner
 from gbn_keras.evaluation.progress import progress_bar
 from gbn_keras.evaluation.proofs import Proofs
 from gbn_keras.evaluation.record import Record
-from gbn_keras.evaluation.report import Report
+from gbn_keras.evaluation.report import CleanResult, Report
 from gbn_keras.evaluation.runner import Runner
 from gbn_keras.evaluation.state import Evaluation
 from gbn_keras.evaluation.suites import SUITES
 from gbn_keras.evaluation.summary import report_of
+from gbn_keras.gradients import Exact, Gradient
 from gbn_keras.inputs import checked_labels
 from gbn_keras.threat import ThreatModel
 
@@ -113,6 +116,7 @@ class Task:
     Attributes:
         test: The test set that `images` are the first of, to be classified as a whole.
         is_just_trained: Whether the model was trained on such images, so that their scale is right.
+        on_useless_gradients: Told before any attack why the gradients will not help. It may raise.
     """
 
     model: Any
@@ -130,6 +134,7 @@ class Task:
     verbose: bool = False
     test: WholeTest | None = None
     is_just_trained: bool = False
+    on_useless_gradients: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         require_choice("suite", self.suite, SUITES)
@@ -165,6 +170,7 @@ class Task:
             try_gradient = functools.partial(diagnosis.gradient_failure, evaluation, white_box)
             planner = Planner(classifier, white_box, masking.has_flat_gradient, try_gradient)
             plan = planner.plan(self.suite, self.threat, self.curves)
+            is_useless = self._has_useless_gradients(evaluation, planner, clean_pass.result())
             deadline = began + 60 * (self.minutes or math.inf) * (1 - CLOSING_SHARE)
             proofs = Proofs(evaluation, self.model, self.threat)
             spared = {} if self.curves else proofs.spared()
@@ -182,14 +188,30 @@ class Task:
                 clean, classifier.num_classes, self.is_just_trained
             )
             warnings += masking.warnings
+            if masking.has_flat_gradient:
+                _doubt_survivors(runner, planner, is_useless)
             report = report_of(runner, self.suite, self.threat, white_box, warnings)
             report = dataclasses.replace(
                 report,
                 test=clean if self.test else None,
                 names_one_class=bool(diagnosis.one_class_warnings(clean)),
+                has_useless_gradients=is_useless,
                 notes=[*clean_pass.notes(), *report.notes],
             )
             return proofs.added_to(report, test.images)
+
+    def _has_useless_gradients(
+        self, evaluation: Evaluation, planner: Planner, clean: CleanResult
+    ) -> bool:
+        """A model that names one class has its own warning, which is more to the point."""
+        if not planner.has_flat_gradient or diagnosis.one_class_warnings(clean):
+            return False
+        share = diagnosis.share_without_gradient(
+            evaluation, planner.white_box, _own_gradients(planner), evaluation.is_correct
+        )
+        if share > 0.5 and self.on_useless_gradients:
+            self.on_useless_gradients(f"they are zero or not numbers on {share:.0%} of the images")
+        return share > 0.5
 
     def classifiers(self) -> tuple[Classifier, Classifier]:
         """The classifier under evaluation, and the one whose gates and gradients are used."""
@@ -221,3 +243,25 @@ class Task:
             white_box = classifier
         warnings += diagnosis.instability_warnings(instability)
         return Evaluation(classifier, self.images, labels, record), white_box, warnings
+
+
+def _own_gradients(planner: Planner) -> list[Gradient]:
+    return [each for each in planner.gradients() if each.access != "transfer"]
+
+
+def _doubt_survivors(runner: Runner, planner: Planner, is_useless: bool) -> None:
+    """An image on which the attacks had no direction to follow was not truly attacked."""
+    plan, evaluation = runner.plan, runner.evaluation
+    names = {Exact.name, *plan.gradient_names}
+    used = [each for each in _own_gradients(planner) if each.name in names]
+    radii = {stage.norm: stage.radius for stage, _ in plan.stages}
+    is_broken = np.all([evaluation.is_broken(*each) for each in radii.items()], axis=0)
+    survives = evaluation.is_correct & ~is_broken
+    share = diagnosis.share_without_gradient(evaluation, planner.white_box, used, survives)
+    plan.has_skipped_attacks |= is_useless or share > diagnosis.NOTABLE_SHARE
+    if share > diagnosis.NOTABLE_SHARE:
+        plan.warnings.append(
+            f"The attacks had no gradient to follow on {share:.0%} of the images that count as "
+            "robust, so the figures are too high. Use the standard suite, and give the model "
+            "without any last step that rounds, averages or picks among its probabilities."
+        )

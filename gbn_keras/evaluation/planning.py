@@ -54,6 +54,10 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     has_skipped_attacks: bool = False
 
+    @property
+    def gradient_names(self) -> set[str]:
+        return {gradient.name for stage, _ in self.stages for gradient in stage.gradients}
+
 
 @dataclass
 class Planner:
@@ -91,7 +95,7 @@ class Planner:
                     "source model as `twin`."
                 )
             if curves:
-                search = SmallestRadius(norm, radius, gradients=self._search_gradients())
+                search = SmallestRadius(norm, radius, gradients=self.gradients())
                 self._add(Stage(SMALLEST_RADIUS, (search,)), len(stages), plan)
         plan.has_skipped_attacks |= bool(plan.stages) and model.source.hides_gates
         plan.warnings += self._warnings(plan)
@@ -129,7 +133,8 @@ class Planner:
             self._obstacles[gradient.name] = found
         return self._obstacles[gradient.name]
 
-    def _search_gradients(self) -> tuple[Gradient, ...]:
+    def gradients(self) -> tuple[Gradient, ...]:
+        """Those that can be taken of the model, and have something to go around."""
         model = self.white_box
         return tuple(
             each
@@ -180,7 +185,7 @@ class Planner:
         return warnings
 
     def _notes(self, plan: Plan) -> list[str]:
-        used = {gradient.name for stage, _ in plan.stages for gradient in stage.gradients}
+        used = plan.gradient_names
         notes = [
             f"The model {reason}, so {name} attacks were added."
             for name, reason in _WHY_ADDED.items()

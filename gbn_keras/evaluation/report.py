@@ -112,6 +112,7 @@ class Report:
         has_skipped_attacks: Whether an attack of the suite could not run, as for lack of gradients.
         is_cascade: Whether each attack ran only on the images that those before it had left.
         names_one_class: Whether the model gives nearly every image the same class.
+        has_useless_gradients: Whether every kind of its gradient is zero or NaN on most images.
         test: From the commands, the whole test set that the attacked images were taken from.
         certified_radius: For a model with a proof: for each norm and image, the radius within which
             no example exists. It is 0 if the image is wrong when clean.
@@ -140,6 +141,7 @@ class Report:
     has_skipped_attacks: bool
     is_cascade: bool
     names_one_class: bool
+    has_useless_gradients: bool
     test: CleanResult | None = field(repr=False)
     certified_radius: dict[str, np.ndarray] = field(repr=False)
     test_certified: dict[str, float] | None
@@ -184,9 +186,10 @@ class Report:
 
     @property
     def is_black_box(self) -> bool:
-        """Whether it was attacked, but never through its own gradients."""
+        """Whether it was attacked, but with no help from its own gradients."""
         kinds = {row.access for row in self.attacks if row.name != SMALLEST_RADIUS}
-        return bool(kinds) and not kinds & {"white-box", "gate-aware"}
+        has_gradients = kinds & {"white-box", "gate-aware"} and not self.has_useless_gradients
+        return bool(kinds) and not has_gradients
 
     @property
     def has_unequal_classes(self) -> bool:

@@ -101,6 +101,7 @@ def report_of(
         has_skipped_attacks=plan.has_skipped_attacks or bool(plan.untried),
         is_cascade=plan.suite.is_cascade,
         names_one_class=False,
+        has_useless_gradients=False,
         test=None,
         certified_radius={},
         test_certified=None,

@@ -10,6 +10,7 @@ import gbn_keras as gbn
 from gbn_core.locating import locate_model
 from gbn_core.pixels import published_resize
 from gbn_keras.calling.files import open_as
+from training import evaluate, predict
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 NAMES = ("ant", "bee", "cat")
@@ -124,3 +125,19 @@ def test_a_long_strip_is_cut_without_scaling_all_of_it():
     strip[:, 1_999_990:2_000_010] = 200
     found = published_resize("crop:0.875:bicubic:floor").apply(Image.fromarray(strip), 224, 224)
     np.testing.assert_array_equal(found, np.full((224, 224), 200))
+
+
+def test_the_commands_take_it_by_name(tmp_path, monkeypatch, capsys):
+    folder = saved(tmp_path / "cache")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
+    monkeypatch.chdir(tmp_path)
+    for photo, name in zip(PHOTOS, NAMES, strict=False):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        photo.save(tmp_path / "data" / name / "photo.png")
+    assert predict.main(["hf:some/model", "data"]) == 0
+    expected = transformers.pipeline("image-classification", str(folder))(PHOTOS[:3], top_k=1)
+    found = [line.split("\t")[1:] for line in capsys.readouterr().out.splitlines()]
+    for (name, probability), [own] in zip(found, expected, strict=True):
+        assert (name, float(probability)) == (own["label"], pytest.approx(own["score"], abs=2e-3))
+    flags = ["--data", "data", "--linf", "4/255", "--suite", "none", "--surrogate", "hf:some/model"]
+    assert evaluate.main(["hf:some/model", *flags]) == 0

@@ -8,13 +8,17 @@ import keras
 import numpy as np
 import onnx
 import pytest
+import tensorflow as tf
 from onnx import helper, numpy_helper
 
+import gbn_keras as gbn
 from gbn_cli.loading import load_model
 from gbn_core.errors import InputError
 from gbn_core.metadata import Metadata
 from gbn_core.migrations import DataRules
 from gbn_core.preprocessing import Preprocessing
+from tests.calling.test_deployed import onnx_file, tflite_file
+from tests.calling.tools import IMAGES, KERNEL
 from tests.commands.tools import refused, report
 from tests.data.helpers import save_image
 from training import audit as auditing
@@ -65,8 +69,8 @@ def photos(names=NAMES, colours=COLOURS, count=4, size=(8, 8)):
             save_image(Path("data", name, f"{number}.png"), np.uint8(255 * pixels.clip(0, 1)))
 
 
-def audited(source="data", resize=None, **stated):
-    model = load_model("m.onnx", Preprocessing(**stated))
+def audited(source="data", resize=None, path="m.onnx", **stated):
+    model = load_model(path, Preprocessing(**stated))
     return auditing.Audit.of(model, source, None, resize, DataRules.CURRENT, True)
 
 
@@ -173,12 +177,79 @@ def test_an_order_that_fits_far_better_stops_it(names, outputs, count, message):
         audited()
 
 
-def test_folders_that_were_merely_counted_are_refused():
+@pytest.mark.parametrize(("source", "right"), [("data", 0), ("data", 1), ("d.npz", 1)])
+def test_classes_that_were_merely_counted_are_refused(source, right):
     colours = np.random.default_rng(0).random((40, 3))
-    photos(map(str, range(12)), colours[np.random.default_rng(1).permutation(28) + 12], count=1)
+    shown = colours[[*range(right), *np.random.default_rng(1).permutation(28) + 12][:12]]
+    photos(map(str, range(12)), shown, count=1)
+    images = np.broadcast_to(np.uint8(255 * shown)[:, None, None], (12, 8, 8, 3))
+    np.savez("d.npz", x_test=images, y_test=np.arange(12))
     nearest_colour(colours)
-    with pytest.raises(InputError, match="gets none of 12 images right"):
-        audited()
+    with pytest.raises(InputError, match=f"gets {right} of 12 images right"):
+        audited(source)
+
+
+def test_an_export_that_was_made_without_its_preprocessing_gets_it():
+    photos()
+    nearest_colour(as_seen(**IMAGENET), metadata=Metadata(tuple(NAMES)))
+    assert accuracy(audited(channels_first=True)) == 1
+
+
+@pytest.mark.parametrize(
+    ("convention", "calibrated"),
+    [
+        ({"scale": 255}, (0, 150)),
+        ({"scale": 255, "bgr": True}, (0, 255)),
+        ({"scale": 255, "mean": CAFFE["mean"][::-1]}, (-124, 151)),
+    ],
+)
+def test_a_quantised_input_only_hints_at_the_preprocessing(convention, calibrated):
+    photos(NAMES[:6], COLOURS[:6])
+    colours = np.float32(as_seen(**convention)[:6])
+
+    @tf.function(input_signature=[tf.TensorSpec((1, 8, 8, 3))])
+    def logits(images):
+        return -tf.reduce_sum(tf.abs(tf.reduce_mean(images, (1, 2))[:, None] - colours), 2)
+
+    levels = np.linspace(*calibrated, 20, dtype="float32")[:, None, None, None]
+    images = levels * np.ones((8, 8, 3), "float32")
+    path = tflite_file(Path("m.tflite"), logits.get_concrete_function(), tf.uint8, images)
+    assert accuracy(audited(path=path)) == 1
+
+
+def test_bytes_cannot_be_standardised():
+    path = onnx_file(Path("m.onnx"), KERNEL, kind=onnx.TensorProto.UINT8)
+    with pytest.raises(InputError, match="takes uint8 inputs"):
+        gbn.wrap(path, **IMAGENET)
+
+
+def test_a_surrogate_with_an_input_of_bytes_keeps_its_scale():
+    path = onnx_file(Path("m.onnx"), KERNEL, kind=onnx.TensorProto.UINT8)
+    surrogate = evaluate._helper(path, Preprocessing(**IMAGENET), trust=False)
+    np.testing.assert_allclose(surrogate.function(IMAGES), gbn.wrap(path)(IMAGES))
+
+
+def test_gradients_that_are_zero_count_as_none(capsys):
+    """The mean of two saturated softmaxes, as in an ensemble."""
+    photos(count=1)
+    nodes = [("GlobalAveragePool", "x", "p"), ("Flatten", "p", "f"), ("Gemm", "f w b", "z")]
+    nodes += [("Softmax", "z", "s"), ("Add", "s s", "t"), ("Div", "t two", "y")]
+    save_model(nodes, {"w": 2e5 * COLOURS.T, "b": -1e5 * (COLOURS**2).sum(1), "two": 2})
+    command = [*COMMAND, "--suite", "pgd", "--require", "union=0", "--out", "a"]
+    assert "no usable gradients" in refused(evaluate.main, capsys, *command)
+    assert evaluate.main([*command, "--black-box"]) == 0
+    assert report(Path("a"))["is_black_box"] and not report(Path("a"))["is_complete"]
+
+
+def test_a_suite_that_cannot_pass_a_rounding_passes_no_requirement(capsys):
+    photos(count=1)
+    nodes = [("Mul", "x levels", "m"), ("Round", "m", "r"), ("GlobalAveragePool", "r", "p")]
+    nodes += [("Flatten", "p", "f"), ("Gemm", "f w b", "y")]
+    save_model(nodes, {"w": 20 * COLOURS.T / 255, "b": -10 * (COLOURS**2).sum(1), "levels": 255})
+    command = [*COMMAND, "--require", "union=0", "--suite"]
+    assert evaluate.main([*command, "pgd"]) == 3
+    assert "no gradient to follow" in capsys.readouterr().out
+    assert evaluate.main([*command, "quick"]) == 0
 
 
 def test_the_command_says_what_it_found_and_can_be_repeated(capsys):
