@@ -109,7 +109,7 @@ def _run(arguments: argparse.Namespace) -> None:
         with cluster.reporting_failures():
             _evaluate(arguments, settings, run, folder, cluster, began)
         if cluster.is_chief and (report := stored.read_report(folder)):
-            requirements.enforce(arguments.require, report)
+            requirements.enforce(arguments.require, report, arguments.black_box)
 
 
 def _usual_folder(model: Path, data: str) -> Path:

@@ -35,7 +35,7 @@ def require_measurable(wanted: list[tuple[str, float]], norms: Any, is_attacked:
             )
 
 
-def enforce(wanted: list[tuple[str, float]], report: dict[str, Any]) -> None:
+def enforce(wanted: list[tuple[str, float]], report: dict[str, Any], black_box: bool) -> None:
     """No figure passes if it may be far too high, or if the model is of no use."""
     unmet = []
     for name, least in wanted:
@@ -47,20 +47,19 @@ def enforce(wanted: list[tuple[str, float]], report: dict[str, Any]) -> None:
             share = share["union"]
         if share < least:
             unmet.append(f"{name} is {share:.4g}, below the required {least:g}")
-    if wanted and (doubt := _doubt(report)):
+    if wanted and (doubt := _doubt(report, black_box)):
         unmet.append(f"--require passes no figure of this report, because {doubt}")
     if unmet:
         raise Failure(f"{'; '.join(unmet)}.", UNMET)
 
 
-def _doubt(report: dict[str, Any]) -> str | None:
+def _doubt(report: dict[str, Any], black_box: bool) -> str | None:
     if report["names_one_class"]:
         return "the model names one class for nearly everything"
     if any(each["lacking"] == "time" for each in report["untried"]):
         count = report["unattacked"]
         never = f", with {count} images that were not attacked" if count else ""
         return f"time ran out{never}. Repeat the command to go on"
-    # Only --black-box lets a model without gradients get this far.
-    if not report["is_complete"] and not report["is_black_box"]:
+    if not report["is_complete"] and not (report["is_black_box"] and black_box):
         return "some attacks of the suite could not run or had no gradient, as its warnings explain"
     return None

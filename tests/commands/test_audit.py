@@ -239,6 +239,7 @@ def test_gradients_that_are_zero_count_as_none(capsys):
     assert "no usable gradients" in refused(evaluate.main, capsys, *command)
     assert evaluate.main([*command, "--black-box"]) == 0
     assert report(Path("a"))["is_black_box"] and not report(Path("a"))["is_complete"]
+    assert evaluate.main(command) == 3
 
 
 def test_a_suite_that_cannot_pass_a_rounding_passes_no_requirement(capsys):
