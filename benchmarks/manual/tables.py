@@ -26,6 +26,9 @@ _LABELS = {
     "fashion": "`gbn-train --data fashion-mnist/ --examples 200`",
     "hand-signs": "`gbn-train --data hand-signs.zip --epochs 27 --examples 30`",
     "first-run": "`make run`",
+    "certified-flowers": "Flowers, `--epochs 200 --crop 0`",
+    "certified-flowers-quarter": "Flowers, `--epochs 200`",
+    "certified-cifar10": "CIFAR-10, `--epochs 12`",
     "paper-mnist": "`paper-mnist`",
     "paper-mnist-autoattack": "`paper-mnist`",
 }
@@ -48,6 +51,20 @@ def reports(files: dict[str, Json]) -> str:
         for row, report in zip(rows, files.values(), strict=True):
             row.append(percent(report["test_clean"]))
     return markdown_table(headings, rows)
+
+
+def certified(files: dict[str, Json]) -> str:
+    rows = [
+        [
+            _LABELS[name],
+            " / ".join(f"{report['norms'][norm]['radius']:.3g}" for norm in NORMS),
+            f"{report['test_examples']:,}",
+            percent(report["test_clean"]),
+            *(percent(report["test_certified"][key]) for key in (*NORMS, "union")),
+        ]
+        for name, report in files.items()
+    ]
+    return markdown_table(["Run", "Radii", "Images", "Clean", *NORMS, "Union"], rows)
 
 
 def photo_gates(found: Json) -> str:
@@ -150,7 +167,12 @@ def memory(files: dict[str, Json]) -> str:
     return markdown_table(["Work", "Seconds", "Peak GiB"], rows)
 
 
-_OF_SEVERAL_FILES = {"reports": reports, "timings": timings, "memory": memory}
+_OF_SEVERAL_FILES = {
+    "reports": reports,
+    "certified": certified,
+    "timings": timings,
+    "memory": memory,
+}
 _OF_ONE_FILE: dict[str, Callable[[Json], str]] = {
     "comparison": comparison_table,
     "strength": strength,
