@@ -28,7 +28,7 @@ _LABELS = {
     "first-run": "`make run`",
     "certified-flowers": "Flowers, `--epochs 200 --crop 0`",
     "certified-flowers-quarter": "Flowers, `--epochs 200`",
-    "certified-cifar10": "CIFAR-10, `--epochs 12`",
+    "certified-cifar10": "CIFAR-10, `--epochs 50`",
     "paper-mnist": "`paper-mnist`",
     "paper-mnist-autoattack": "`paper-mnist`",
 }

@@ -18,9 +18,9 @@ _PHOTO_MODEL = functools.partial(
 )
 # Each takes the normalization. Then the batch sizes to time.
 MODELS: dict[str, tuple[Callable[..., Any], tuple[int, ...]]] = {
-    "ResNet-20, pooled gates": (_RESNET20, (64, 1)),
+    "ResNet-20, pooled gates": (functools.partial(_RESNET20, gates="pooled"), (64, 1)),
     "ResNet-20, noise gate": (functools.partial(_RESNET20, gates="noise"), (64,)),
-    "the photo model": (_PHOTO_MODEL, (64, 1)),
+    "3 stages of ResNet-18, noise gate": (_PHOTO_MODEL, (64, 1)),
 }
 
 
