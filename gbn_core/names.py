@@ -22,6 +22,7 @@ ARCHITECTURES = (
 GENERATIVE = "analysis_by_synthesis"
 LIPSCHITZ = "lipschitz_net"
 BACKBONES = ("resnet18", "resnet50")
+BACKBONE_KEYS = ("weights", "stages", "stem_stride")
 
 # Each with its class in `gbn_keras.methods`.
 METHODS = {

@@ -12,7 +12,7 @@ from gbn_keras.models.imagenet_weights import WeightsUnavailable, weights_file
 from tests.helpers import batch, write_resnet_file
 
 
-def numpy_logits(path, images, stages=4):
+def numpy_logits(path, images, stages=4, stem_stride=4):
     """PyTorch's ResNet, channels first and in float64, with its depth read from the file."""
     stored = {
         key: value.astype("float64") for key, value in safetensors.numpy.load_file(path).items()
@@ -29,7 +29,8 @@ def numpy_logits(path, images, stages=4):
         return (x * stored[f"{norm}.weight"] + stored[f"{norm}.bias"]).transpose(0, 3, 1, 2)
 
     x = ((images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2)
-    x = windows(unit(x, "conv1", "bn1", 2).clip(0), 3, 2, -np.inf).max((4, 5))
+    x = unit(x, "conv1", "bn1", 2).clip(0)
+    x = windows(x, 3, 2, -np.inf).max((4, 5)) if stem_stride == 4 else x
     for block in sorted({key[:8] for key in stored if "layer" <= key < f"layer{stages + 1}"}):
         stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
         strides = (1, stride, 1) if f"{block}.conv3.weight" in stored else (stride, 1)
@@ -43,15 +44,19 @@ def numpy_logits(path, images, stages=4):
 
 
 @pytest.mark.parametrize(
-    ("normalization", "shape"), [("bn", (18, 23, 3)), ("gbn", (16, 16, 3)), ("gbn", (9, 12, 1))]
+    ("normalization", "shape", "stride"),
+    [("bn", (18, 23, 3), 4), ("gbn", (16, 16, 3), 2), ("gbn", (9, 12, 1), 4)],
 )
-def test_a_file_gives_the_logits_of_the_network_that_it_describes(tmp_path, normalization, shape):
+def test_a_file_gives_the_logits_of_the_network_that_it_describes(
+    tmp_path, normalization, shape, stride
+):
+    depth = {"stages": 2, "stem_stride": stride}
     path = write_resnet_file(tmp_path / "w.safetensors", stages=2, classes=7)
     model = gbn.models.backbone(
-        "resnet18", shape, 7, normalization, gated_layers=None, weights=path, stages=2
+        "resnet18", shape, 7, normalization, gated_layers=None, weights=path, **depth
     )
     images, _ = batch(3, shape)
-    expected = numpy_logits(path, images, stages=2)
+    expected = numpy_logits(path, images, **depth)
     np.testing.assert_allclose(model(images), expected, atol=1e-4 * np.abs(expected).max())
     model.save(tmp_path / "m.keras")
     path.unlink()

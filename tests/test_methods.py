@@ -1,5 +1,7 @@
 """Each method's defining property, against a computation of its own."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -369,3 +371,28 @@ def test_pat_raises_the_loss_at_about_its_bound(is_self_bounded):
     before = flat_weights(own)
     compiled(classifier, method).fit(images, labels, verbose=0)
     assert (flat_weights(own) == before).all()
+
+
+@pytest.mark.parametrize("robustness", [0.25, 2])
+@pytest.mark.parametrize(
+    "method", [methods.Fast(noise=0, clean_share=0, warmup_share=0), methods.PGD(clean=False)]
+)
+def test_robustness_scales_the_radii_of_training_and_not_of_validation(method, robustness):
+    """On a linear model, the worst loss within a linf radius has a closed form."""
+    classifier = keras.Sequential([keras.Input((4, 4, 1)), layers.Flatten(), layers.Dense(2)])
+    images, labels = np.full((4, 4, 4, 1), 0.5, "float32"), np.zeros(4, "int32")
+    slope, radius = np.abs(classifier.weights[0].numpy() @ [-1, 1]).sum(), 0.05
+    classifier.weights[1].assign([1.5 * radius * slope, 0] - classifier(images)[0].numpy())
+    method = dataclasses.replace(method, robustness=robustness)
+    model = compiled(classifier, method, gbn.ThreatModel(linf=radius), rate=0.0)
+    loss = model.train_on_batch(images, labels, return_dict=True)["loss"]
+    assert loss == pytest.approx(np.logaddexp(0, (robustness - 1.5) * radius * slope), rel=1e-4)
+    scores = model.evaluate(images, labels, verbose=0, return_dict=True)
+    both = np.logaddexp(0, np.array([-1.5, -0.5]) * radius * slope)
+    assert (scores["loss"], scores["union_accuracy"]) == (pytest.approx(both.mean(), rel=1e-4), 1)
+
+
+@pytest.mark.parametrize("robustness", [0, -1, np.nan, np.inf])
+def test_robustness_must_be_a_positive_number(robustness):
+    with pytest.raises(gbn.InputError, match="`robustness` must be a number above 0"):
+        methods.Fast(robustness=robustness)

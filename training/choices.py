@@ -76,8 +76,8 @@ def _gates(
     whole: Recipe, given: dict[str, Any], recipe: Recipe, data: Data, start: LoadedModel | None
 ) -> dict[str, Any]:
     """The gates that the run will add, by name, so that it keeps them in a later release."""
-    from gbn_keras import ThreatModel
     from gbn_keras.choosing.method import gated_layers_for, gates_for
+    from gbn_keras.choosing.run import training_threat
     from gbn_keras.layers.conversion import suited_gates
     from gbn_keras.layers.inspection import gated_layers
     from training.runs.assembly import make_method
@@ -87,7 +87,7 @@ def _gates(
     are_settled = "gates" in given and not recipe.choose
     if make_method(whole).normalization != "gbn" or are_settled:
         return {}
-    threat, layers = ThreatModel(**whole.training_radii), given.get("gated_layers")
+    threat, layers = training_threat(whole.model_dump(exclude_none=True)), given.get("gated_layers")
     gates = given.get("gates") or (
         suited_gates(start.function, threat, layers or "auto")
         if start is not None

@@ -67,7 +67,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         help=f"what {' or '.join(BACKBONES)} starts from: imagenet, a .safetensors file or none",
     )
     parser.add_argument("--stages", type=int, metavar="N", help="keep N of a backbone's 4 stages")
+    parser.add_argument(
+        "--stem-stride", type=int, choices=(2, 4), help="a backbone's; 2 suits small images"
+    )
     parser.add_argument("--method", metavar="M", help=", ".join(("auto", *METHODS)))
+    parser.add_argument(
+        "--robustness",
+        type=float,
+        metavar="X",
+        help="train at X times the radii; below 1 favours clean accuracy",
+    )
     parser.add_argument("--minutes", type=float, metavar="N", help="fit the whole run into these")
     parser.add_argument("--epochs", type=int, metavar="N", help="passes over the training images")
     parser.add_argument("--train-examples", type=int, metavar="N", help="train on a sample of N")

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.manual.tables import memory, timings
 
-PARTS = ("training", "fast", "pgd", "standard", "onnx", "scaling", "photos")
+PARTS = ("training", "fast", "pgd", "standard", "onnx", "radii", "scaling", "photos")
 PACKAGES = (
     "tensorflow",
     "keras",
@@ -71,6 +71,8 @@ def _rows(part: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
         return whole_commands.photo_rows(arguments.photos) if arguments.photos else []
     if part == "onnx":
         return serving.onnx_rows(os.cpu_count() or 1, 3 * rounds)
+    if part == "radii":
+        return serving.radii_rows(os.cpu_count() or 1, 10 * rounds)
     if part == "scaling":
         return whole_commands.scaling_rows(arguments.cifar10)
     from benchmarks.speed import attacks  # The only part that needs the attack libraries.

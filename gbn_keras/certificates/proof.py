@@ -16,8 +16,8 @@ from gbn_keras.layers.inspection import all_layers, is_stock
 from gbn_keras.layers.lipschitz import (
     GREY,
     UNDERFLOW,
+    Filters,
     Fold,
-    Lengths,
     LipschitzLayer,
     Patches,
     Pixels,
@@ -40,7 +40,9 @@ def parts_of_network(model: keras.Layer) -> tuple[list[LipschitzLayer], keras.la
     if not is_stock(model, keras.Sequential) or len(model.layers) < 3 or not model.built:
         raise LostProof(name, f"its layers are part of another model. {remedy}")
     *body, _, head = model.layers
-    allowed = [[Pixels], *([Patches, Lengths, Fold] for _ in body[1:])]
+    allowed = [[Pixels], [Filters, Patches, Fold], *([Patches, Fold] for _ in body[2:])][
+        : len(body)
+    ]
     allowed += [[keras.layers.Flatten], [keras.layers.Dense]]
     for layer, kinds in reversed(list(zip(model.layers, allowed, strict=True))):
         if not any(is_stock(layer, kind) for kind in kinds):
@@ -54,7 +56,7 @@ def parts_of_network(model: keras.Layer) -> tuple[list[LipschitzLayer], keras.la
 
 def constants_of(l1: float, l2: float, shape: tuple[int, ...]) -> dict[str, float]:
     """How far the features move for a change of 1 in each norm, from the layers' products."""
-    return {"l1": min(l1, l2), "l2": l2, "linf": l2 * math.sqrt(math.prod(shape))}
+    return {"l1": l1, "l2": l2, "linf": l2 * math.sqrt(math.prod(shape))}
 
 
 @dataclass(frozen=True)

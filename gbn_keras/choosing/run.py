@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gbn_core.names import LIPSCHITZ
+from gbn_core.names import BACKBONE_KEYS, LIPSCHITZ
 from gbn_keras.choosing.balance import are_unequal, most_balanced_epochs
 from gbn_keras.choosing.method import Anatomy, method_for
 from gbn_keras.choosing.mirroring import mirroring_keeps_classes
@@ -54,11 +54,14 @@ SYNTHESIS: Keys = {
 }
 # Such a network fits its images loosely, so it gains from many epochs.
 CERTIFIED: Keys = {
-    "epochs": 200,
-    "learning_rate": 0.005,
+    "epochs": 400,
+    "learning_rate": 0.008,
     "weight_decay": 0.0,
     "warmup_epochs": 0.0,
+    "batch_size": 64,
 }
+# Only few images can be learned by heart, and shifts would slow the learning of many.
+CERTIFIED_ON_MANY: Keys = {"crop": 0, "batch_size": 128, "learning_rate": 0.004}
 
 
 @dataclass(frozen=True)
@@ -99,11 +102,9 @@ def settings_for(seen: Observations, given: Keys) -> Keys:
     is_digit = are_two_valued(seen.images)
     own: Keys = {}
     if keys["method"] == "certified":
-        # Only few images can be learned by heart, and shifts would slow the learning of many.
         are_many = len(seen.labels) >= MANY_IMAGES
-        shifts = 0 if are_many else min(seen.images.shape[1:3]) // 16
-        keys = {"model": LIPSCHITZ, "crop": shifts} | keys
-        own = CERTIFIED | {"batch_size": 128 if are_many else 64}
+        keys = {"model": LIPSCHITZ} | (CERTIFIED_ON_MANY if are_many else {}) | keys
+        own = CERTIFIED
     keys = _model(seen, is_digit, keys) | _augmentation(seen, is_digit, keys) | keys
     return _optimization(seen, keys) | _evaluation(keys) | own | keys
 
@@ -126,21 +127,25 @@ def method_settings(seen: Observations, given: Keys) -> Keys:
 
 def training_threat(keys: Keys) -> ThreatModel:
     radii = {norm: keys[norm] for norm in NORMS if norm in keys} | keys.get("train_radii", {})
-    return ThreatModel(**{n: r for n, r in radii.items() if n in keys.get("train_norms", NORMS)})
+    scale, norms = keys.get("robustness", 1), keys.get("train_norms", NORMS)
+    return ThreatModel(**{norm: scale * radii[norm] for norm in radii if norm in norms})
 
 
 def _model(seen: Observations, is_digit: bool, keys: Keys) -> Keys:
     height, width, channels = seen.images.shape[1:]
     if "model" in keys:
         return {}
-    wants_backbone = keys.keys() & {"weights", "stages"}
+    wants_backbone = keys.keys() & BACKBONE_KEYS
     if is_digit and min(height, width) >= SMALLEST_FOR_LENET and not wants_backbone:
         return {"model": "lenet"}
     is_small = height in SIDES_FOR_CONVNET and width in SIDES_FOR_CONVNET
     if channels == 1 and is_small and not wants_backbone:
         return {"model": "convnet"}
     weights = "imagenet" if channels in (1, 3) else "none"
-    return {"model": "resnet18", "stages": STAGES[seen.has_gpu], "weights": weights}
+    backbone = {"model": "resnet18", "stages": STAGES[seen.has_gpu], "weights": weights}
+    # At half the side, half the stride costs what a photo of the full side does.
+    keeps_detail = 4 * height * width <= SIDE[False] ** 2
+    return backbone | ({"stem_stride": 2} if keeps_detail else {})
 
 
 def _augmentation(seen: Observations, is_digit: bool, keys: Keys) -> Keys:

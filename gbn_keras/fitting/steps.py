@@ -65,7 +65,8 @@ def learn(model: Any, data: Any) -> dict[str, Tensor]:
 def training_step(model: Any, data: Any, number: Any, may_fuse: bool = True) -> Step:
     step = make_step(model, data, number)
     step.classifier = dataclasses.replace(step.classifier, may_fuse=may_fuse)
-    step.warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
+    warmup = model.clock.warmup(model.method.warmup_length(model.clock.epochs))
+    step.warmup = model.method.robustness * warmup
     # Margins offset learning by heart. They would only skew a network whose slopes are bounded.
     if model.class_margins and not model.method.certifies:
         loss, margins = step.loss, ops.convert_to_tensor(list(model.class_margins), "float32")

@@ -1,5 +1,6 @@
 """Layers that can say how far they stretch a change. docs/certificates.md derives the bounds."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,14 +8,15 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 from keras import ops
+from scipy.fft import dct
 
 from gbn_keras.backend import Tensor
 
 GREY = 0.5
 # Added to magnitudes, it covers all that is lost when tiny numbers are flushed to zero.
 UNDERFLOW = 1e-20
-# Keeps the gradient of a length finite at zero.
-_SMOOTHING = 2.0**-13
+# Photos have this much less detail in colour than in brightness.
+_COLOUR_COARSENESS = 2.5
 
 
 class Bounds(NamedTuple):
@@ -46,6 +48,15 @@ def _spectral_norm(matrices: np.ndarray) -> float:
     return float(np.linalg.norm(matrices, 2, axis=(-2, -1)).max())
 
 
+def _partial_sums(matrices: np.ndarray) -> float:
+    """The most that the products with these matrices, added up, stretch while they are summed.
+
+    In any order, a partial sum is at most the mean of |the whole sum| and the sum of |the terms|.
+    """
+    wholes = math.hypot(*map(_spectral_norm, matrices))
+    return (wholes + _spectral_norm(np.abs(np.concatenate(matrices)))) / 2 + UNDERFLOW
+
+
 class _Orthonormal(keras.constraints.Constraint):
     """Gives each matrix orthonormal columns, or rows if those are fewer."""
 
@@ -71,12 +82,15 @@ class LipschitzLayer(keras.Layer):
 
     def _add_matrices(self, count: int, rows: int, columns: int) -> None:
         def all_alike(shape: tuple[int, ...], dtype: Any = None) -> Tensor:
-            return ops.stack([keras.initializers.Orthogonal()(shape[1:], dtype)] * count)
+            return ops.stack([ops.cast(self._first_matrix(shape[1:]), dtype)] * count)
 
         shape = (count, rows, columns)
         self.kernel = self.add_weight(
             shape, all_alike, name="kernel", constraint=_Orthonormal(), autocast=False
         )
+
+    def _first_matrix(self, shape: tuple[int, ...]) -> Tensor:
+        return keras.initializers.Orthogonal()(shape)
 
     def _matrices(self, training: bool) -> Tensor:
         kernel = ops.convert_to_tensor(self.kernel)
@@ -170,36 +184,39 @@ class Patches(LipschitzLayer):
     def bounds(self, shape: tuple[int, ...]) -> Bounds:
         kernel = stored(self.kernel) / self.parts
         whole = kernel.reshape(-1, self.width)
-        error = rounding(kernel.shape[1] + self.parts + 2)
+        error = rounding(kernel.shape[1] + self.parts + 3)
         return Bounds(
             l1=_spectral_norm(whole.reshape(math.prod(self.size), -1, self.width)),
             l2=_spectral_norm(whole),
-            relative=error * (_spectral_norm(np.abs(whole)) + UNDERFLOW),
+            relative=error * _partial_sums(kernel),
             absolute=error * (float(np.linalg.norm(stored(self.bias))) + UNDERFLOW),
         )
 
 
 @keras.saving.register_keras_serializable("gbn_keras")
-class Lengths(LipschitzLayer):
-    """Passes the first `kept` channels on, and replaces each `group` of the rest by its length."""
+class Filters(Patches):
+    """The first `Patches`. No pixel can move a few smooth filters far, so they start as cosines.
 
-    def __init__(self, kept: int, group: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.kept, self.group = kept, group
+    Its `l1` bound is for the l1 norm of a change, so only `Pixels` may come before it.
+    """
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"kept": self.kept, "group": self.group}
+    @property
+    def intended(self) -> Bounds:  # type: ignore[override]
+        kernel = ops.cast(self._matrices(training=True), "float32")
+        # The loss sees this, and so teaches the filters to lean on no single pixel.
+        longest = ops.sqrt(ops.max(ops.sum(ops.square(kernel), axis=2)))
+        return super().intended._replace(l1=longest)
 
-    def call(self, features: Tensor) -> Tensor:
-        kept, rest = ops.split(features, [self.kept], axis=-1)
-        groups = ops.reshape(rest, (-1, *rest.shape[1:3], rest.shape[3] // self.group, self.group))
-        lengths = ops.sqrt(ops.sum(groups * groups, axis=-1) + _SMOOTHING)
-        return ops.concatenate([kept, lengths], axis=-1)
+    def _first_matrix(self, shape: tuple[int, ...]) -> Tensor:
+        sides = (*self.size, shape[0] // math.prod(self.size))
+        cosines = functools.reduce(np.kron, (dct(np.eye(side), norm="ortho") for side in sides))
+        down, across, colour = np.indices(sides).reshape(3, -1)
+        frequencies = np.hypot(down, across) * np.where(colour, _COLOUR_COARSENESS, 1)
+        return cosines[:, np.argsort(frequencies, kind="stable")[: self.width]]
 
     def bounds(self, shape: tuple[int, ...]) -> Bounds:
-        # A runtime's square root may be a few units off in the last place.
-        error = rounding(self.group + 16)
-        return Bounds(1.0, 1.0, error, error * math.sqrt(_SMOOTHING * math.prod(shape)))
+        longest = np.linalg.norm(stored(self.kernel), axis=2).max()
+        return super().bounds(shape)._replace(l1=float(longest))
 
 
 @keras.saving.register_keras_serializable("gbn_keras")
@@ -220,7 +237,7 @@ class Fold(LipschitzLayer):
 
     def bounds(self, shape: tuple[int, ...]) -> Bounds:
         [kernel] = stored(self.kernel)
-        norm, magnitude = _spectral_norm(kernel), _spectral_norm(np.abs(kernel)) + UNDERFLOW
+        norm, magnitude = _spectral_norm(kernel), _partial_sums(kernel[None])
         bias = float(np.linalg.norm(stored(self.bias))) * math.sqrt(math.prod(shape[:-1]))
         first, second = (rounding(terms + 2) for terms in kernel.shape)
         # The first product's error passes through the second, which adds one of its own.

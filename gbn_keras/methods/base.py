@@ -1,6 +1,7 @@
 """A training method is its examples and its loss."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ class Method(ABC):
     """How to train. A subclass gives `examples`, and `loss` unless it is their plain mean.
 
     Args:
+        robustness: The multiple of the threat's radii to train at. Less than 1 gives up robust
+            accuracy for clean accuracy. Validation keeps the threat's own radii.
         steps: Of each training attack: one number, or one for each norm.
         step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`. APGD sets its own.
         attack: `"pgd"`; `"apgd"`; `"hardened"`, the attacks of `HardenedGBN`; or
@@ -64,6 +67,7 @@ class Method(ABC):
             1, a method for plain BN can train any gated classifier.
     """
 
+    robustness: float = 1.0
     steps: int | Mapping[str, int] = DEFAULT_STEPS
     step_sizes: Mapping[str, float] | None = None
     attack: str = "pgd"
@@ -93,6 +97,8 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         require_choice("attack", self.attack, names.TRAINING_ATTACKS)
+        if not 0 < self.robustness < math.inf:
+            raise InputError(f"`robustness` must be a number above 0; got {self.robustness}.")
         check_schedule(self.schedule)
         require_count("patience", self.patience)
         for table in (self.steps, self.step_sizes):

@@ -1,12 +1,12 @@
 """Training for a proof."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import keras
 from keras import ops
 
-from gbn_core.errors import InputError
 from gbn_keras.backend import Tensor
 from gbn_keras.certificates.proof import constants_of, parts_of_network
 from gbn_keras.layers.inspection import is_wrapper
@@ -16,6 +16,8 @@ from gbn_keras.methods.memory import Memory
 from gbn_keras.methods.step import Step
 
 WARMUP_SHARE = 0.3
+# The multiple of the radii to train for, so that unseen images reach the radii themselves.
+MARGIN = 1.5
 
 
 @keras.saving.register_keras_serializable("gbn_keras.methods")
@@ -26,20 +28,10 @@ class Certified(Method):
     Nothing is attacked. Each wrong logit is raised by what a change of the image could add to it,
     but never above the right one, so that images which cannot be certified still teach the classes.
     Validation logs `certified_accuracy`, an estimate that leaves rounding out.
-
-    Args:
-        margin: The multiple of the radii to train for. More trades clean for certified accuracy.
     """
-
-    margin: float = 1.5
 
     is_adversarial = attacks_in_validation = False
     certifies = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 <= self.margin < math.inf:
-            raise InputError(f"`margin` must be a number of at least 0; got {self.margin}.")
 
     def make_memory(self, classifier: keras.Model) -> Memory:
         _network(classifier)
@@ -53,7 +45,7 @@ class Certified(Method):
 
     def loss(self, step: Step, logits: dict[str, Tensor]) -> Tensor:
         gaps, needed = _gaps(step, logits["clean"])
-        shares = ops.clip(ops.divide_no_nan(gaps, needed), 0.0, self.margin * step.warmup)
+        shares = ops.clip(ops.divide_no_nan(gaps, needed), 0.0, MARGIN * step.warmup)
         return step.loss(logits["clean"] + ops.stop_gradient(shares) * needed)
 
     def is_certified(self, step: Step, logits: Tensor) -> Tensor:
@@ -71,7 +63,8 @@ def _gaps(step: Step, logits: Tensor) -> tuple[Tensor, Tensor]:
     body, head = _network(step.classifier.model)
     l1, l2 = (math.prod(layer.intended[at] for layer in body) for at in range(2))
     constants = constants_of(l1, l2, step.classifier.image_shape)
-    reach = max(radius * constants[norm] for norm, radius in step.threat.radii.items())
+    reaches = (radius * constants[norm] for norm, radius in step.threat.radii.items())
+    reach = functools.reduce(ops.maximum, reaches)
     rows, is_own = ops.transpose(head.kernel), ops.one_hot(step.labels, head.units)
     differences = ops.expand_dims(is_own @ rows, 1) - rows
     slopes = ops.sqrt(ops.sum(ops.square(differences), axis=2) + 1e-12) * (1 - is_own)

@@ -39,7 +39,7 @@ class Step:
         labels: Its int32 class numbers.
         threat: The norms to train on.
         loss: From logits to each example's loss, as `compile` set it.
-        warmup: The share of each radius that is in force, from 0 to 1.
+        warmup: The multiple of each radius that is in force, from 0 to the method's `robustness`.
         memory: What `Method.make_memory` returned.
     """
 

@@ -16,6 +16,7 @@ from gbn_keras.models.parts import Blueprint
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 STAGES = 4
+STEM_STRIDE = 4
 
 # The blocks of each stage, and each block's convolutions as (size, multiple of the stage's width).
 _LAYOUTS = {
@@ -43,6 +44,7 @@ def backbone(
     *,
     weights: str | os.PathLike[str] | None = "imagenet",
     stages: int = STAGES,
+    stem_stride: int = STEM_STRIDE,
     gating: str = "soft",
     synchronized: bool = False,
 ) -> keras.Model:
@@ -56,12 +58,16 @@ def backbone(
         weights: `"imagenet"` (timm's `a1_in1k`, downloaded once from the Hugging Face hub), a
             `.safetensors` file with timm's or torchvision's names, or None.
         stages: How many of the 4 stages to keep. Three have a quarter of ResNet-18's weights.
+        stem_stride: 4, or 2 without the first pooling. That keeps the detail of small images, at
+            about four times the arithmetic.
 
     `gbn_keras.models` describes the other arguments.
     """
     require_choice("A backbone's name", name, REPOSITORIES)
     if isinstance(stages, bool) or stages not in range(1, STAGES + 1):
         raise InputError(f"`stages` must be from 1 to {STAGES}; got {stages!r}.")
+    if stem_stride not in (2, STEM_STRIDE):
+        raise InputError(f"`stem_stride` must be 2 or {STEM_STRIDE}; got {stem_stride!r}.")
     options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
     plan = Blueprint(name, input_shape, num_classes, *options)
     images = plan.images()
@@ -75,8 +81,10 @@ def backbone(
     path = None if weights is None else weights_file(name, weights)
 
     features = _unit(plan, _standardised(images), "conv1", "bn1", 64, size=7, stride=2)
-    # Nothing is negative after ReLU, so zeros serve as the pooling's padding.
-    features = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(layers.ReLU()(features)))
+    features = layers.ReLU()(features)
+    if stem_stride == STEM_STRIDE:
+        # Nothing is negative after ReLU, so zeros serve as the pooling's padding.
+        features = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(features))
     for stage, blocks in enumerate(_LAYOUTS[name][0][:stages]):
         for block in range(blocks):
             stride = 2 if stage and not block else 1

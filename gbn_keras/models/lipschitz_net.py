@@ -6,44 +6,56 @@ from collections.abc import Sequence
 import keras
 from keras import layers
 
-from gbn_core.errors import require_count
+from gbn_core.errors import InputError, require_count
 from gbn_core.names import LIPSCHITZ
-from gbn_keras.layers.lipschitz import Fold, Lengths, Patches, Pixels
+from gbn_keras.layers.lipschitz import Filters, Fold, Patches, Pixels
 from gbn_keras.models.parts import checked_shape
+from gbn_keras.threat import ThreatModel
 
-# Patches along each side. With more of them averaged, l1 would be easier than linf for nothing.
-GRID = 8
-STEM_WIDTH, WIDTH = 48, 64
+# Each merges four neighbouring positions, until one is left.
+MERGES = 3
+GRID = 2**MERGES
+STEM_WIDTH, WIDTH = 32, 96
+FEWEST_FILTERS = 8
+# Learned filters weigh their pixels about this evenly.
+EVENNESS = 0.88
 # The logits must be steep, since the features are means that move little.
 HEAD_GAIN = 3.0
 
 
-def lipschitz_net(input_shape: Sequence[int], num_classes: int) -> keras.Model:
+def lipschitz_net(
+    input_shape: Sequence[int], num_classes: int, threat: ThreatModel | None = None
+) -> keras.Model:
     """A classifier for the method `"certified"` and for `gbn.certify`. It is always float32.
 
     It reads 8x8 patches of any image, each averaged down to about 4x4 pixels.
+
+    Args:
+        input_shape: `(height, width, channels)`.
+        num_classes: The number of logits.
+        threat: The larger its l1 radius is beside the others, the less detail the network keeps.
+            By default `ThreatModel.for_images(input_shape)`.
     """
     shape = checked_shape(input_shape)
     require_count("num_classes", num_classes, minimum=2)
+    if not isinstance(threat, ThreatModel | None):
+        raise InputError(f"`threat` must be a gbn.ThreatModel; got {threat!r}.")
     patch, cell = zip(*map(_patch_and_cell, shape[:2]), strict=True)
     size = [GRID * cells * pixels for cells, pixels in zip(patch, cell, strict=True)]
-    body = [
-        Pixels(size, cell),
-        Patches(STEM_WIDTH, patch),
-        # Lengths measure texture whatever its phase, which folds learn only slowly.
-        Lengths(kept=18, group=6),
-        Patches(STEM_WIDTH),
-        Fold(),
-        Fold(),
-    ]
-    for _ in range(int(math.log2(GRID))):
-        body += [Patches(WIDTH, (2, 2), averages=True), Fold()]
+    filters, averages = _filters_and_averages(
+        threat or ThreatModel.for_images(shape),
+        image_values=math.prod(shape),
+        padded_values=math.prod(size) * shape[2],
+        most_filters=min(math.prod(patch) * shape[2], STEM_WIDTH),
+    )
+    body = [Pixels(size, cell), Filters(filters, patch), Patches(STEM_WIDTH), Fold(), Fold()]
+    for merge in range(MERGES):
+        body += [Patches(WIDTH, (2, 2), averages=merge >= MERGES - averages), Fold(), Fold()]
     steep = keras.initializers.VarianceScaling(HEAD_GAIN**2)
     model = keras.Sequential(
         [
             keras.Input(shape, dtype="float32", name="images"),
             *body,
-            Fold(),
             layers.Flatten(dtype="float32"),
             layers.Dense(
                 int(num_classes), kernel_initializer=steep, dtype="float32", name="logits"
@@ -60,3 +72,22 @@ def _patch_and_cell(side: int) -> tuple[int, int]:
     pixels = math.ceil(side / GRID)
     cells = min((4, 5, 3), key=lambda count: -pixels % count) if pixels > 2 else pixels
     return cells, math.ceil(pixels / cells)
+
+
+def _filters_and_averages(
+    threat: ThreatModel, image_values: int, padded_values: int, most_filters: int
+) -> tuple[int, int]:
+    """The filters on each patch, and the merges that average, for l1 to be no harder than the rest.
+
+    With k filters on patches of n values and a averages, a change in l1 moves the features about
+    `sqrt(k / n) / 2**a` as far as one in l2. Averages cost more accuracy, so they are kept few.
+    """
+    if threat.l1 is None:
+        return most_filters, 0
+    l2_radius = max(threat.l2 or 0, (threat.linf or 0) * math.sqrt(image_values))
+    unaveraged = EVENNESS * (l2_radius / threat.l1) ** 2 * padded_values / GRID**2
+    fewest = min(FEWEST_FILTERS, most_filters)
+    for averages in range(MERGES + 1):
+        if (filters := round(unaveraged * 4**averages)) >= fewest:
+            return min(filters, most_filters), averages
+    return fewest, MERGES

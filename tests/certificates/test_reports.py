@@ -9,8 +9,9 @@ import gbn_keras as gbn
 from gbn_keras.evaluation.proofs import BrokenCertificate
 from tests.certificates.tools import closed_form, images, linear_net, shrink_constant
 from tests.commands.tools import write_project
-from tests.helpers import batch, dense_net, flat_weights
+from tests.helpers import batch, compiled, dense_net, flat_weights
 from training import evaluate, predict, run
+from training.runs.precision import in_precision
 
 
 def linear_case(norm):
@@ -57,6 +58,15 @@ def test_an_example_in_the_record_refutes_a_false_certificate(monkeypatch, tmp_p
         gbn.evaluate(model, x, labels, threat, "none", record=tmp_path)
 
 
+def test_a_step_in_bfloat16_has_nearly_the_loss_of_one_in_float32():
+    classifier, data = gbn.models.lipschitz_net((8, 8, 3), 3), batch(6, (8, 8, 3))
+    exact, rounded = (
+        compiled(each, "certified", gbn.ThreatModel(2, 0.5, 0.04), rate=0.0).test_on_batch(*data)[0]
+        for each in (classifier, in_precision(classifier, "mixed_bfloat16"))
+    )
+    assert rounded == pytest.approx(exact, rel=0.02)
+
+
 def test_the_method_needs_its_network():
     with pytest.raises(gbn.InputError, match="lipschitz_net"):
         gbn.AdversarialModel(dense_net(), gbn.ThreatModel(l2=0.1), "certified")
@@ -66,7 +76,8 @@ def test_the_method_needs_its_network():
 def test_fit_learns_certificates_that_the_standard_suite_cannot_break():
     labels = np.arange(96) % 3
     x = images(96, (8, 8, 3)) + 0.25 * np.eye(3, dtype="float32")[labels, None, None]
-    classifier, threat = gbn.models.lipschitz_net((8, 8, 3), 3), gbn.ThreatModel(2, 0.5, 0.04)
+    threat = gbn.ThreatModel(2, 0.5, 0.04)
+    classifier = gbn.models.lipschitz_net((8, 8, 3), 3, threat)
     model = gbn.AdversarialModel(classifier, threat)
     assert isinstance(model.method, gbn.methods.Certified)
     model.compile("adam")

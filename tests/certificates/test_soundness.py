@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from scipy.linalg import hadamard
 
 import gbn_keras as gbn
 from gbn_keras.certificates.proof import Proof
-from gbn_keras.layers.lipschitz import Fold, Lengths, Patches, Pixels
+from gbn_keras.layers.lipschitz import Filters, Fold, Patches, Pixels
 from gbn_keras.rewriting import Precision, rewrite
 from tests.certificates.tools import (
     DUALS,
@@ -41,7 +42,6 @@ def test_a_linear_model_gets_the_closed_form_and_a_smaller_constant_fails(norm, 
         lambda: Pixels((6, 6), (2, 3)),
         lambda: Patches(5, (2, 3)),
         lambda: Patches(7, (2, 2), averages=True),
-        lambda: Lengths(2, 2),
         Fold,
     ],
 )
@@ -63,9 +63,42 @@ def test_each_layers_bounds_are_its_largest_stretch(make, scale):
     assert bounds.l2 == pytest.approx(whole.max(), rel=1e-5)
 
 
-@pytest.mark.parametrize(("shape", "spread"), [((8, 8, 1), 0), ((45, 13, 3), 0.03)])
-def test_random_networks_and_changes_never_pass_their_constants(shape, spread):
-    model = randomized(gbn.models.lipschitz_net(shape, 3), spread)
+def test_the_filters_bound_is_the_most_that_one_value_moves_them():
+    layer, one_value_each = Filters(2, (2, 3)), np.eye(72).reshape(72, 4, 6, 3)
+    layer(one_value_each)
+    moved = randomized(layer, 0.1)(one_value_each) - layer(0 * one_value_each)
+    most = np.linalg.norm(moved, axis=3).sum((1, 2)).max()
+    assert layer.bounds((4, 6, 3)).l1 == pytest.approx(most, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "threat"),
+    [
+        ((32, 32, 3), gbn.ThreatModel(2, 0.1, 2 / 255)),
+        ((32, 32, 3), gbn.ThreatModel(l1=2, l2=0.5)),
+        ((64, 64, 3), gbn.ThreatModel.for_images((64, 64, 3))),
+        ((28, 28, 1), gbn.ThreatModel.for_images((28, 28, 1))),
+    ],
+)
+def test_the_network_keeps_the_detail_that_the_l1_radius_leaves_it(shape, threat):
+    model = gbn.models.lipschitz_net(shape, 3, threat)
+    constants, kernel = Proof.of(model).constants, model.layers[1].kernel.numpy()[0]
+    reach = {norm: radius * constants[norm] for norm, radius in threat.radii.items()}
+    lengths = np.linalg.norm(kernel, axis=1)
+    once_even = reach.pop("l1") * np.sqrt(np.mean(lengths**2)) / lengths.max()
+    assert 0.8 < once_even / max(reach.values()) < 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "spread", "threat"),
+    [
+        ((8, 8, 1), 0, gbn.ThreatModel(l1=1)),
+        ((16, 16, 4), 0.01, gbn.ThreatModel(l2=1)),
+        ((45, 13, 3), 0.03, None),
+    ],
+)
+def test_random_networks_and_changes_never_pass_their_constants(shape, spread, threat):
+    model = randomized(gbn.models.lipschitz_net(shape, 3, threat), spread)
     proof, random = Proof.of(model), np.random.default_rng(0)
     x = tf.constant(random.uniform(-0.2, 1.2, (16, *shape)), "float32")
 
@@ -97,7 +130,9 @@ def test_rounding_that_changes_answers_is_allowed_for():
     assert not changes_within(gbn.certify(model, x)["linf"])
 
 
-@pytest.mark.parametrize("make", [lambda: Patches(5, (2, 2), True), lambda: Lengths(2, 2), Fold])
+@pytest.mark.parametrize(
+    "make", [lambda: Patches(5, (2, 2), True), lambda: Filters(5, (2, 2)), Fold]
+)
 def test_each_layer_rounds_within_its_bounds(make):
     x, single = 100 * images(1, (4, 4, 6)) - 50, make()
     double = type(single).from_config(single.get_config() | {"dtype": "float64"})
@@ -106,6 +141,17 @@ def test_each_layer_rounds_within_its_bounds(make):
     error = np.linalg.norm(single(x).numpy() - double(x).numpy())
     bounds = single.bounds((4, 4, 6))
     assert 0 < error <= bounds.relative * np.linalg.norm(x) + bounds.absolute
+
+
+@pytest.mark.parametrize("averages", [False, True])
+def test_the_bound_on_rounding_covers_sums_that_take_their_positive_terms_first(averages):
+    """Each addition can err by a unit of its result, and here the results are largest."""
+    layer, x, signs = Patches(64, (2, 2), averages), np.ones(256), np.tile(hadamard(64), (4, 1))
+    layer.build((None, 2, 2, 64))
+    layer.kernel.assign(signs.reshape(layer.kernel.shape))
+    partial_sums = x @ np.maximum(signs, 0) / layer.parts
+    error = 2.0**-24 * layer.kernel.shape[1] * np.linalg.norm(partial_sums)
+    assert error <= layer.bounds((2, 2, 64)).relative * np.linalg.norm(x) <= 1.25 * error
 
 
 def test_the_radii_follow_edited_weights():
@@ -143,6 +189,7 @@ def with_call(model):
         (lambda m: chain(*m.layers, layers.Softmax()), "added or replaced"),
         (lambda m: chain(*m.layers[1:]), "added or replaced"),
         (lambda m: chain(m.layers[0], Louder(4, (2, 2)), *m.layers[2:]), "added or replaced"),
+        (lambda m: chain(*m.layers[:2], Filters(4), *m.layers[2:]), "added or replaced"),
         (with_call, "added or replaced"),
         (lambda m: chain(*m.layers[:-1], layers.Dense(2, "relu")), "no plain layer"),
         (lambda m: keras.Model(m.inputs[0], 9 * m.outputs[0]), "part of another model"),

@@ -54,6 +54,20 @@ def test_fit_lowers_the_validation_loss(name):
     assert history["val_clean_accuracy"][-1] > 0.8
 
 
+def test_fit_learns_certificates():
+    labels = np.arange(64) % 2
+    images = 0.3 + 0.4 * np.eye(3, dtype="float32")[labels, None, None] * np.ones((8, 8, 1), "f")
+    threat = gbn.ThreatModel(2, 0.5, 0.04)
+    model = gbn.AdversarialModel(gbn.models.lipschitz_net((8, 8, 3), 2, threat), threat)
+    model.compile("adam")
+    model.fit(images, labels, 8, epochs=10, verbose=0)
+    assert (classes(model.classifier, images) == labels).all()
+    # No radius can reach beyond the middle between the two images.
+    half = np.linalg.norm(images[0] - images[1]) / 2
+    radii = gbn.certify(model, images[:2])["l2"]
+    assert (radii > 0.5).all() and radii.sum() < 2 * half
+
+
 def test_float16_learns():
     keras.config.set_dtype_policy("mixed_float16")
     model = compiled(gated_net(), FixedBatch())

@@ -8,7 +8,7 @@ import tomli_w
 
 from gbn_core.errors import InputError
 from gbn_core.migrations import current_recipe, require_known_format
-from gbn_core.names import ARCHITECTURES, BACKBONES, GENERATIVE, NORMS
+from gbn_core.names import ARCHITECTURES, BACKBONE_KEYS, BACKBONES, GENERATIVE, NORMS
 from training.recipes.schema import FORMAT, NAMED_WEIGHTS, Recipe
 from training.recipes.sweeps import sweep_runs
 from training.recipes.validation import validated
@@ -109,7 +109,7 @@ def overridden(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
     keys = {name: value for name, value in keys.items() if name not in replaced}
     keys |= {"sweep": sweep} if sweep else {}
     if flags.get("model", BACKBONES[0]) not in BACKBONES:
-        keys = {name: value for name, value in keys.items() if name not in ("weights", "stages")}
+        keys = {name: value for name, value in keys.items() if name not in BACKBONE_KEYS}
     if "to_fit" in keys:
         keys["to_fit"] = [name for name in keys["to_fit"] if name not in flags]
     changed = validated(keys | flags, "").with_steps_scaled_from(recipe)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from gbn_cli.arguments import preprocessing_of
 from gbn_core.names import (
     ARCHITECTURES,
+    BACKBONE_KEYS,
     BACKBONES,
     GENERATIVE,
     NORMS,
@@ -92,6 +93,7 @@ class Recipe(BaseModel):
     model: str = "lenet"
     weights: str | None = None
     stages: Annotated[int, Field(ge=1, le=4)] | None = None
+    stem_stride: Literal[2, 4] | None = None
     gates: GateLayout = "pooled"
     gating: Literal["soft", "hard"] = "soft"
     gated_layers: list[int] | None = None
@@ -113,6 +115,7 @@ class Recipe(BaseModel):
     train_radii: dict[NormName, Radius] | None = None
 
     method: str = "gbn"
+    robustness: Annotated[float, Field(gt=0)] = 1.0
     attack: TrainingAttackName | None = None
     steps: Count | dict[NormName, Count] = 10
     step_sizes: dict[NormName, Radius] | None = None
@@ -163,7 +166,7 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _has_a_backbone_for_its_keys(self) -> Self:
-        given = [key for key in ("weights", "stages") if getattr(self, key) is not None]
+        given = [key for key in BACKBONE_KEYS if getattr(self, key) is not None]
         is_known = "model" in self.stated() and "model" not in (self.sweep or {})
         if given and is_known and self.model not in BACKBONES:
             raise ValueError(

@@ -16,6 +16,8 @@ def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> s
         source = {None: "ImageNet", "imagenet": "ImageNet", "none": "nothing"}
         name += f", {recipe.stages or 4} stages, from {source.get(recipe.weights, recipe.weights)}"
     radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in recipe.training_radii.items())
+    if recipe.robustness != 1:
+        radii = f"{recipe.robustness:g} times {radii}"
     shifts = f"shifts of up to {recipe.crop} pixels" if recipe.crop else "no shifts"
     mirroring = "mirroring" if recipe.flip else "no mirroring"
     lines = [

@@ -19,7 +19,7 @@ from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.last_layer import with_new_last_layer
 from gbn_keras.methods import METHODS, Method
-from gbn_keras.models.backbones import STAGES
+from gbn_keras.models.backbones import STAGES, STEM_STRIDE
 from training.data import Data
 from training.data.classes import placeholder_names
 from training.recipes import Recipe
@@ -87,7 +87,8 @@ def make_classifier(
     if recipe.model == GENERATIVE:
         return gbn.models.analysis_by_synthesis(data.image_shape, len(data.class_names))
     if recipe.model == LIPSCHITZ:
-        return gbn.models.lipschitz_net(data.image_shape, len(data.class_names))
+        threat = gbn.ThreatModel(**recipe.training_radii)
+        return gbn.models.lipschitz_net(data.image_shape, len(data.class_names), threat)
     classifier = _normalized(recipe, method, data, start)
     if recipe.initializer == "pytorch":
         gbn.models.initialize_as_pytorch(classifier)
@@ -113,6 +114,7 @@ def _normalized(
             recipe.model,
             weights=None if recipe.weights == "none" else recipe.weights or "imagenet",
             stages=recipe.stages or STAGES,
+            stem_stride=recipe.stem_stride or STEM_STRIDE,
         )
         return build(
             data.image_shape, len(data.class_names), synchronized=recipe.synchronized, **options
