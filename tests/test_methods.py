@@ -375,7 +375,11 @@ def test_pat_raises_the_loss_at_about_its_bound(is_self_bounded):
 
 @pytest.mark.parametrize("robustness", [0.25, 2])
 @pytest.mark.parametrize(
-    "method", [methods.Fast(noise=0, clean_share=0, warmup_share=0), methods.PGD(clean=False)]
+    "method",
+    [
+        methods.Fast(noise=0, clean_share=0, warmup_share=0),
+        methods.PGD(clean=False, steps=2, step_sizes={"linf": 0.025}, random_start=False),
+    ],
 )
 def test_robustness_scales_the_radii_of_training_and_not_of_validation(method, robustness):
     """On a linear model, the worst loss within a linf radius has a closed form."""
@@ -392,7 +396,12 @@ def test_robustness_scales_the_radii_of_training_and_not_of_validation(method, r
     assert (scores["loss"], scores["union_accuracy"]) == (pytest.approx(both.mean(), rel=1e-4), 1)
 
 
-@pytest.mark.parametrize("robustness", [0, -1, np.nan, np.inf])
+@pytest.mark.parametrize("robustness", [0, -1, np.nan, np.inf, "2", True])
 def test_robustness_must_be_a_positive_number(robustness):
     with pytest.raises(gbn.InputError, match="`robustness` must be a number above 0"):
         methods.Fast(robustness=robustness)
+
+
+def test_a_method_without_radii_refuses_robustness():
+    with pytest.raises(gbn.InputError, match="Vanilla trains at no radius"):
+        methods.Vanilla(robustness=2)

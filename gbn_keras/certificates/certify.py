@@ -8,7 +8,6 @@ from gbn_core.certified import Certifier, exported_certifier, require_plain_call
 from gbn_core.names import NORMS
 from gbn_core.predictor import Predictor
 from gbn_keras import backend
-from gbn_keras.calling.keras_file import classifier_in
 from gbn_keras.calling.keras_model import KerasSource
 from gbn_keras.calling.wrapped import images_for, opened, parts_of
 from gbn_keras.certificates.proof import Proof
@@ -29,7 +28,7 @@ def certify(classifier: Any, x: Any) -> dict[str, np.ndarray]:
     Raises:
         InputError: If the model has no proof.
     """
-    model = classifier_in(classifier) if hasattr(classifier, "threat") else opened(classifier)
+    model = opened(classifier)
     source, preprocessing = parts_of(model)
     if isinstance(source, KerasSource):
         Proof.of(source.model)  # This refusal says more than any about the images.

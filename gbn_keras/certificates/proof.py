@@ -40,12 +40,10 @@ def parts_of_network(model: keras.Layer) -> tuple[list[LipschitzLayer], keras.la
     if not is_stock(model, keras.Sequential) or len(model.layers) < 3 or not model.built:
         raise LostProof(name, f"its layers are part of another model. {remedy}")
     *body, _, head = model.layers
-    allowed = [[Pixels], [Filters, Patches, Fold], *([Patches, Fold] for _ in body[2:])][
-        : len(body)
-    ]
-    allowed += [[keras.layers.Flatten], [keras.layers.Dense]]
-    for layer, kinds in reversed(list(zip(model.layers, allowed, strict=True))):
-        if not any(is_stock(layer, kind) for kind in kinds):
+    fixed: dict[int, tuple[type, ...]] = {0: (Pixels,), 1: (Filters, Patches, Fold)}
+    fixed |= {len(body): (keras.layers.Flatten,), len(body) + 1: (keras.layers.Dense,)}
+    for place, layer in reversed(list(enumerate(model.layers))):
+        if not any(is_stock(layer, kind) for kind in fixed.get(place, (Patches, Fold))):
             raise LostProof(name, f"layers were added or replaced near {layer.name}. {remedy}")
     if head.activation is not keras.activations.linear or head.lora_enabled or head.units < 2:
         raise LostProof(
@@ -74,11 +72,14 @@ class Proof:
 
     @classmethod
     def of(cls, model: keras.Model) -> Self:
+        # By name, since the trainer's module builds on this one.
+        if is_stock(model, keras.saving.get_registered_object("gbn_keras>AdversarialModel")):
+            model = model.classifier
         body, head = parts_of_network(model)
         name = f"The model {model.name}"
         dtypes = {model.inputs[0].dtype, *(each.dtype_policy.name for each in all_layers(model))}
         if other := dtypes - {"float32"}:
-            remedy = "Copy its weights into a new lipschitz_net with `set_weights`"
+            remedy = "Build lipschitz_net with the same arguments, and give it these weights"
             raise LostProof(name, f"it computes in {min(other)}, and not in float32. {remedy}")
         if not all(np.abs(weight).max() < LARGEST for weight in model.get_weights()):
             raise LostProof(name, "some of its weights are huge or not numbers. Train it again")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gbn_core.errors import InputError
 from gbn_core.names import BACKBONE_KEYS, LIPSCHITZ
 from gbn_keras.choosing.balance import are_unequal, most_balanced_epochs
 from gbn_keras.choosing.method import Anatomy, method_for
@@ -128,6 +129,8 @@ def method_settings(seen: Observations, given: Keys) -> Keys:
 def training_threat(keys: Keys) -> ThreatModel:
     radii = {norm: keys[norm] for norm in NORMS if norm in keys} | keys.get("train_radii", {})
     scale, norms = keys.get("robustness", 1), keys.get("train_norms", NORMS)
+    if "linf" in norms and scale * radii.get("linf", 0) > 1:
+        raise InputError(f"A `robustness` of {scale:g} takes the linf radius beyond 1. Lower it.")
     return ThreatModel(**{norm: scale * radii[norm] for norm in radii if norm in norms})
 
 

@@ -184,7 +184,8 @@ class Patches(LipschitzLayer):
     def bounds(self, shape: tuple[int, ...]) -> Bounds:
         kernel = stored(self.kernel) / self.parts
         whole = kernel.reshape(-1, self.width)
-        error = rounding(kernel.shape[1] + self.parts + 3)
+        # A compiler may join the parts' sums and their mean into one long sum.
+        error = rounding(len(whole) + 4)
         return Bounds(
             l1=_spectral_norm(whole.reshape(math.prod(self.size), -1, self.width)),
             l2=_spectral_norm(whole),

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
 import keras
@@ -44,7 +45,7 @@ class Method(ABC):
 
     Args:
         robustness: The multiple of the threat's radii to train at. Less than 1 gives up robust
-            accuracy for clean accuracy. Validation keeps the threat's own radii.
+            accuracy for clean accuracy. `step_sizes` follow it, and validation does not.
         steps: Of each training attack: one number, or one for each norm.
         step_sizes: PGD's, for each norm. By default `2.5 * radius / steps`. APGD sets its own.
         attack: `"pgd"`; `"apgd"`; `"hardened"`, the attacks of `HardenedGBN`; or
@@ -97,8 +98,7 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         require_choice("attack", self.attack, names.TRAINING_ATTACKS)
-        if not 0 < self.robustness < math.inf:
-            raise InputError(f"`robustness` must be a number above 0; got {self.robustness}.")
+        self._check_robustness()
         check_schedule(self.schedule)
         require_count("patience", self.patience)
         for table in (self.steps, self.step_sizes):
@@ -118,6 +118,13 @@ class Method(ABC):
             value = getattr(self, field.name)
             if field.name in _NOT_NEGATIVE and not value >= 0:
                 raise InputError(f"`{field.name}` cannot be negative; got {value}.")
+
+    def _check_robustness(self) -> None:
+        given = self.robustness
+        if isinstance(given, bool) or not isinstance(given, Real) or not 0 < given < math.inf:
+            raise InputError(f"`robustness` must be a number above 0; got {given!r}.")
+        if given != 1 and not (self.is_adversarial or self.certifies):
+            raise InputError(f"{type(self).__name__} trains at no radius. Leave out `robustness`.")
 
     @abstractmethod
     def examples(self, step: Step) -> dict[str, Examples]:
@@ -188,11 +195,12 @@ class Method(ABC):
         return APGD(norm, 0, steps=steps, random_start=self.random_start, shrink=norm == "l1")
 
     def _pgd(self, kind: type[PGD], norm: str) -> PGD:
+        step_size = (self.step_sizes or {}).get(norm)
         return kind(
             norm,
             0,
             steps=self.steps_in(norm),
-            step_size=(self.step_sizes or {}).get(norm),
+            step_size=step_size and self.robustness * step_size,
             random_start=self.random_start,
             early_stop=self.early_stop,
         )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import keras
 from keras import ops
 
+from gbn_core.certified import NoProof
+from gbn_core.errors import InputError
 from gbn_keras.backend import Tensor
 from gbn_keras.certificates.proof import constants_of, parts_of_network
 from gbn_keras.layers.inspection import is_wrapper
@@ -34,7 +36,13 @@ class Certified(Method):
     certifies = True
 
     def make_memory(self, classifier: keras.Model) -> Memory:
-        _network(classifier)
+        try:
+            _network(classifier)
+        except NoProof as error:
+            raise InputError(
+                f"The method certified trains only gbn.models.lipschitz_net; got {classifier.name}."
+                " Leave out --model, or build that network."
+            ) from error
         return Memory()
 
     def warmup_length(self, epochs: Tensor) -> Tensor:

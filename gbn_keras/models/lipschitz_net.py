@@ -28,7 +28,7 @@ def lipschitz_net(
 ) -> keras.Model:
     """A classifier for the method `"certified"` and for `gbn.certify`. It is always float32.
 
-    It reads 8x8 patches of any image, each averaged down to about 4x4 pixels.
+    It cuts any image into an 8x8 grid of patches, each averaged down to about 4x4 pixels.
 
     Args:
         input_shape: `(height, width, channels)`.

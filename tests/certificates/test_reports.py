@@ -33,6 +33,22 @@ def test_a_tight_proof_meets_the_attacks_and_spares_them():
     assert f"{share:.1%} to {share:.1%}" in str(report)
 
 
+def test_a_trainer_and_its_file_have_the_proof_of_their_classifier(tmp_path):
+    classifier, x, labels, threat, is_robust = linear_case("l2")
+    model, path = gbn.AdversarialModel(classifier, threat), tmp_path / "trainer.keras"
+    model.save(path)
+    for each in (model, path, gbn.wrap(model)):
+        np.testing.assert_allclose(gbn.certify(each, x)["l2"], gbn.certify(classifier, x)["l2"])
+        assert gbn.evaluate(each, x, labels, threat, "none").certified["l2"] == is_robust.sum() / 12
+
+    class Louder(gbn.AdversarialModel):
+        def call(self, images, training=False):
+            return 9 * super().call(images, training)
+
+    with pytest.raises(gbn.InputError, match="part of another model"):
+        gbn.certify(Louder(classifier, threat), x)
+
+
 def test_a_model_without_a_proof_has_no_certified_figure():
     report = gbn.evaluate(dense_net(), *batch(), gbn.ThreatModel(l2=0.1), "none")
     assert report.certified is None and report.to_dict()["certified"] is None
@@ -68,7 +84,7 @@ def test_a_step_in_bfloat16_has_nearly_the_loss_of_one_in_float32():
 
 
 def test_the_method_needs_its_network():
-    with pytest.raises(gbn.InputError, match="lipschitz_net"):
+    with pytest.raises(gbn.InputError, match=r"only gbn\.models\.lipschitz_net"):
         gbn.AdversarialModel(dense_net(), gbn.ThreatModel(l2=0.1), "certified")
 
 

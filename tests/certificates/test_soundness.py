@@ -150,8 +150,26 @@ def test_the_bound_on_rounding_covers_sums_that_take_their_positive_terms_first(
     layer.build((None, 2, 2, 64))
     layer.kernel.assign(signs.reshape(layer.kernel.shape))
     partial_sums = x @ np.maximum(signs, 0) / layer.parts
-    error = 2.0**-24 * layer.kernel.shape[1] * np.linalg.norm(partial_sums)
+    error = 2.0**-24 * len(x) * np.linalg.norm(partial_sums)
     assert error <= layer.bounds((2, 2, 64)).relative * np.linalg.norm(x) <= 1.25 * error
+
+
+def test_a_folds_bound_on_rounding_covers_both_of_its_products():
+    layer, kernel, x = Fold(), hadamard(256)[:, :128] / 16, np.ones(256)
+    layer.build((None, 1, 1, 256))
+    layer.kernel.assign(kernel[None])
+    # The first product's error is doubled by the mirror. The second's input may be as long as x.
+    first = 2 * 256 * np.linalg.norm(x @ np.maximum(kernel, 0))
+    second = 128 * np.linalg.norm(np.sqrt(2) * x[:128] @ np.maximum(2 * kernel.T, 0))
+    error = 2.0**-24 * (first + second)
+    assert error <= layer.bounds((1, 1, 256)).relative * np.linalg.norm(x) <= 1.25 * error
+
+
+def test_the_mean_of_pixels_rounds_within_its_bound():
+    layer, x = Pixels((6, 6), (3, 3)), images(50, (6, 6, 3)) + np.float32(0.3)
+    exact = (x.astype("float64") - 0.5).reshape(50, 2, 3, 2, 3, 3).mean((2, 4))
+    errors = np.linalg.norm((layer(x).numpy() - exact).reshape(50, -1), axis=1)
+    assert errors.max() <= layer.bounds((6, 6, 3)).absolute <= 40 * errors.max()
 
 
 def test_the_radii_follow_edited_weights():
@@ -178,7 +196,7 @@ def with_weight(model, value):
 
 
 def with_call(model):
-    model.layers[1].call = lambda features, **_: 9 * Patches.call(model.layers[1], features)
+    model.layers[1].call = lambda features, **_: 9 * Filters.call(model.layers[1], features)
     return model
 
 

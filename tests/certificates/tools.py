@@ -3,7 +3,7 @@ import numpy as np
 from keras import layers
 
 from gbn_keras.certificates import proof
-from gbn_keras.layers.lipschitz import Patches, Pixels
+from gbn_keras.layers.lipschitz import Filters, Patches, Pixels
 
 DUALS = {"l1": np.inf, "l2": 2, "linf": 1}
 # The last layers with which the bounds in these norms are attained.
@@ -16,7 +16,7 @@ def images(count=6, shape=(4, 4, 1)):
 
 def linear_net(norm, offset=0.0):
     """Two classes, and the gradient of their gap. `offset` is added and taken off again."""
-    body = [Pixels((4, 4)), Patches(4, (2, 2)), Patches(4, (2, 2), averages=True)]
+    body = [Pixels((4, 4)), Filters(4, (2, 2)), Patches(4, (2, 2), averages=True)]
     model = keras.Sequential([keras.Input((4, 4, 1)), *body, layers.Flatten(), layers.Dense(2)])
     head, eye = np.array(HEADS[norm], "float32"), np.eye(4)
     first = [3 * eye[None], np.full((2, 2, 4), offset)]

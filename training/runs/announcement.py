@@ -14,6 +14,7 @@ def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> s
     name = recipe.model
     if name in BACKBONES:
         source = {None: "ImageNet", "imagenet": "ImageNet", "none": "nothing"}
+        name += f" with a stem of stride {recipe.stem_stride}" if recipe.stem_stride else ""
         name += f", {recipe.stages or 4} stages, from {source.get(recipe.weights, recipe.weights)}"
     radii = ", ".join(f"{norm} {radius:.4g}" for norm, radius in recipe.training_radii.items())
     if recipe.robustness != 1:

@@ -38,6 +38,8 @@ def make_method(recipe: Recipe) -> Method:
         implied_method_options(recipe.method, recipe.data_rules) | recipe.method_options
     )
     for name, value in options.items():
+        if name in _METHOD_KEYS:
+            raise InputError(f"`{name}` is a key of its own. Move it out of method_options.")
         if name not in own:
             raise InputError(
                 f"The method {recipe.method} has no option `{name}`. Its method_options are: "
