@@ -54,6 +54,6 @@ def certifier_of(predictor: Predictor) -> Certifier:
 
     def radii(images: np.ndarray) -> np.ndarray:
         with backend.true_float32():
-            return proof.radii(predictor.outputs(images))
+            return proof.radii(images, predictor.outputs(images))
 
     return radii

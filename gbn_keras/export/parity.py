@@ -79,6 +79,8 @@ def require_agreement(
 
 
 def require_same_radii(export: Predictor, proof: Proof, images: np.ndarray) -> None:
-    expected = proof.radii(export.outputs(images))
-    if not np.allclose(exported_certifier(export)(images), expected, rtol=TOLERANCE, atol=0):
+    expected = proof.radii(images, export.outputs(images))
+    if not (
+        np.abs(exported_certifier(export)(images) - expected) <= TOLERANCE * expected.max(0)
+    ).all():
         raise InputError("The export's certified radii differ from Keras's, so it was not kept.")

@@ -26,7 +26,16 @@ from gbn_keras.layers.routing import routing
 
 # Keras wraps these in guards, which would triple the time that the radii take.
 _BARE_OPS = SimpleNamespace(
-    argmax=tf.argmax, take=tf.gather, max=tf.reduce_max, min=tf.reduce_min, maximum=tf.maximum
+    argmax=tf.argmax,
+    take=tf.gather,
+    max=tf.reduce_max,
+    min=tf.reduce_min,
+    maximum=tf.maximum,
+    sum=tf.reduce_sum,
+    clip=tf.clip_by_value,
+    reshape=tf.reshape,
+    sqrt=tf.sqrt,
+    expand_dims=tf.expand_dims,
 )
 
 
@@ -105,7 +114,7 @@ def concrete_logits(classifier: Classifier, spec: tf.TensorSpec, proof: Proof | 
             found = tf.ensure_shape(classifier.logits(images), [None, classifier.num_classes])
         if proof is None:
             return found
-        return {"logits": found, certified.OUTPUT: proof.radii(found, _BARE_OPS)}
+        return {"logits": found, certified.OUTPUT: proof.radii(images, found, _BARE_OPS)}
 
     return tf.function(logits).get_concrete_function(spec)
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -170,6 +172,32 @@ def test_the_mean_of_pixels_rounds_within_its_bound():
     exact = (x.astype("float64") - 0.5).reshape(50, 2, 3, 2, 3, 3).mean((2, 4))
     errors = np.linalg.norm((layer(x).numpy() - exact).reshape(50, -1), axis=1)
     assert errors.max() <= layer.bounds((6, 6, 3)).absolute <= 40 * errors.max()
+
+
+@pytest.mark.parametrize("norm", DUALS)
+def test_a_radius_leaves_the_allowance_of_the_image_and_of_the_furthest_changed_one(norm):
+    (model, gradient), x = linear_net(norm), images()
+    proof = Proof.of(model)
+    proof = dataclasses.replace(proof, allowances=0.01 * proof.slopes, growths=0.02 * proof.slopes)
+    radii = proof.radii(x, model(x).numpy())[:, list(DUALS).index(norm)]
+    slope = np.linalg.norm(gradient.ravel(), DUALS[norm])
+    left = slope * (np.abs(closed_form(norm, gradient, x)) - radii)
+    own = np.linalg.norm((x - 0.5).reshape(len(x), -1), axis=1)
+    changed = own + radii * (4 if norm == "linf" else 1)
+    needed = proof.slopes[0, 1] * (0.01 + 0.02 * (own + changed))
+    assert (radii > 0).sum() > 2
+    np.testing.assert_allclose(left[radii > 0], needed[radii > 0], rtol=1e-3)
+
+
+def test_the_allowance_of_any_image_is_what_each_layers_bounds_add_up_to():
+    model, x = linear_net("l2", offset=5.0)[0], np.ones((1, 4, 4, 1), "float32")
+    proof, error = Proof.of(model), 0.0
+    for layer in model.layers[:-2]:
+        bounds = layer.bounds(x.shape[1:])
+        error = bounds.l2 * error + bounds.relative * np.linalg.norm(x) + bounds.absolute
+        x = layer(x).numpy()
+    allowance = proof.allowances[0, 1] + 2 * 2.0 * proof.growths[0, 1]  # White is 2 from grey.
+    assert 2 * error * proof.slopes[0, 1] <= allowance <= 4 * error * proof.slopes[0, 1]
 
 
 def test_the_radii_follow_edited_weights():
