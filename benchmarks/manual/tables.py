@@ -26,9 +26,9 @@ _LABELS = {
     "fashion": "`gbn-train --data fashion-mnist/ --examples 200`",
     "hand-signs": "`gbn-train --data hand-signs.zip --epochs 27 --examples 30`",
     "first-run": "`make run`",
-    "certified-flowers": "Flowers, `--epochs 200 --crop 0`",
-    "certified-flowers-quarter": "Flowers, `--epochs 200`",
-    "certified-cifar10": "CIFAR-10, `--epochs 50`",
+    "certified-flowers": "Flowers, `--epochs 400`",
+    "certified-flowers-quarter": "Flowers, `--epochs 400`",
+    "certified-cifar10": "CIFAR-10, `--epochs 100`",
     "paper-mnist": "`paper-mnist`",
     "paper-mnist-autoattack": "`paper-mnist`",
 }
