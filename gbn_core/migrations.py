@@ -9,7 +9,7 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,33 +46,54 @@ def former_values(key: str, value: Any) -> list[str]:
     return [former for former, current in _RENAMED.get(key, {}).items() if current == value]
 
 
-# The pretrained model that has left the package.
+# The pretrained models that have left the package.
 
-_REMOVED_MODEL = "mnist-1"
+
+class _Removed(NamedTuple):
+    """
+    Attributes:
+        former_name: What release 5935fd8 called it.
+        same_layers: A model with its layers and metadata, and other weights.
+    """
+
+    former_name: str
+    same_layers: str
+
+
+_REMOVED_MODELS = {
+    "pretrained:mnist-1": _Removed("mnist-1", "pretrained:mnist"),
+    "pretrained:cifar10-1": _Removed(
+        "cifar10", str(Path(__file__).with_name("cifar10-1-layers.keras"))
+    ),
+}
 
 
 def require_still_packaged(name: str) -> None:
     """Raises for a pretrained model that only older releases hold."""
-    if name == _REMOVED_MODEL:
+    if removed := _REMOVED_MODELS.get(f"pretrained:{name}"):
         raise InputError(
-            f"The pretrained model {name} is no longer in the package. Use mnist, which is "
-            "stronger, or get the file from release 5935fd8 and give it as the model. In a clone: "
-            f"git show 5935fd8:gbn_keras/models/packaged/{name}.keras > {name}.keras"
+            f"The pretrained model {name} is no longer in the package. Use "
+            f"{name.removesuffix('-1')}, which is stronger, or get the file from release 5935fd8 "
+            "and give it as the model. In a clone: git show "
+            f"5935fd8:gbn_keras/models/packaged/{removed.former_name}.keras > {name}.keras"
         )
 
 
 def model_to_resume_with(model: str) -> str:
-    """A recipe's `model`, for a run whose checkpoint will replace every weight.
+    """A recipe's `model`, for a run whose checkpoint will replace every weight."""
+    return _REMOVED_MODELS[model].same_layers if model in _REMOVED_MODELS else model
 
-    `mnist` was fine-tuned from the removed model, and has the same layers and metadata.
-    """
-    return "pretrained:mnist" if model == f"pretrained:{_REMOVED_MODEL}" else model
+
+def is_former_name(stored: str, wanted: str) -> bool:
+    """Whether a run of a removed model is resumed with the command that began it."""
+    removed = _REMOVED_MODELS.get(stored)
+    return removed is not None and wanted == f"pretrained:{removed.former_name}"
 
 
 def is_file_of_removed_model(stored: str, wanted: str) -> bool:
-    """Whether a run that named the removed model is now given the file that the error asks for."""
-    is_removed = stored == f"pretrained:{_REMOVED_MODEL}"
-    return is_removed and PurePath(wanted).name == f"{_REMOVED_MODEL}.keras"
+    """Whether a run that named a removed model is now given the file that the error asks for."""
+    file = f"{stored.removeprefix('pretrained:')}.keras"
+    return stored in _REMOVED_MODELS and PurePath(wanted).name == file
 
 
 # Data. A run keeps its images, and a model is never tested on those that it was trained on.
@@ -123,6 +144,9 @@ def current_recipe(keys: Mapping[str, Any], has_run: bool) -> dict[str, Any]:
     kept = (
         {"resize": FULL_DECODE_CROP, "data_rules": DataRules.FIRST_RELEASE.value} if has_run else {}
     )
+    for model in _REMOVED_MODELS if has_run else ():
+        if is_former_name(model, keys.get("model", "")):
+            keys["model"] = model
     return {"choose": False, **kept, **keys, "format": 2}
 
 

@@ -9,11 +9,13 @@ import pytest
 
 import gbn_keras as gbn
 from gbn_cli.loading import load_model
+from gbn_core.migrations import model_to_resume_with
 from tests.commands.tools import history, refused, report, weights
 from tests.helpers import ROOT, THREAT, batch, dense_net
 from training import compare, run
 from training.recipes import from_toml, read_recipe
 from training.runs import assembly, checkpoints, pipeline
+from training.runs.folder import recipe_for
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
 # Written by release 5935fd8. To keep it small, the three largest kernels were then set to zero.
@@ -105,6 +107,18 @@ def test_without_a_checkpoint_the_removed_model_is_asked_for(with_removed_names,
     shutil.rmtree(folder / "checkpoints")
     for command in [folder, "--resume"], [folder.parent / "fresh", folder / "config.toml"]:
         assert "git show 5935fd8:" in refused(run.main, capsys, "--out", *command)
+
+
+@pytest.mark.parametrize("flags", [{}, {"model": "pretrained:cifar10"}])
+def test_a_run_from_the_first_cifar10_model_goes_on_with_that_models_layers(tmp_path, flags):
+    (tmp_path / "config.toml").write_text('format = 1\nmodel = "pretrained:cifar10"\n')
+    recipe = recipe_for(tmp_path, None, flags)
+    start = load_model(model_to_resume_with(recipe.model))
+    assert start.function.count_params() == 2_791_917  # As that model's card said.
+    assert start.metadata.class_names[0] == "airplane"
+    with pytest.raises(gbn.InputError, match=r"5935fd8:\S+/cifar10\.keras > cifar10-1\.keras"):
+        assembly.starting_model(recipe)
+    assert read_recipe(tmp_path / "config.toml").model == "pretrained:cifar10"
 
 
 def test_a_sweep_goes_on_in_its_own_folders_with_the_removed_models_file(

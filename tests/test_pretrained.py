@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 
+import keras
 import numpy as np
 import onnxruntime
 import pytest
@@ -11,11 +12,11 @@ from PIL import Image
 
 import export.run
 import gbn_keras as gbn
+from benchmarks.manual.packaging import package
 from gbn_core.locating import pretrained_file
 from gbn_keras.evaluation.suites import SUITES
-from gbn_keras.layers.inspection import gated_layers
 from tests.commands.tools import refused, report
-from tests.helpers import ROOT, classes
+from tests.helpers import ROOT, classes, flat_weights
 from training import evaluate, predict
 from training.data import load_data
 from training.recipes import read_recipe
@@ -33,7 +34,11 @@ def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most
     assert hashlib.sha256(content).hexdigest() in card
     assert f"{100 * figures['union']:.1f}" in card
     assert (figures["suite"], figures["suite_version"]) == ("standard", SUITES["standard"].version)
-    assert gated_layers(gbn.models.pretrained(name))
+    assert f"{gbn.models.pretrained(name).count_params():,} weights" in card.replace("\n", " ")
+
+
+def test_the_cifar10_model_names_its_classes():
+    assert gbn.wrap("pretrained:cifar10").class_names[::3] == ("airplane", "cat", "frog", "truck")
 
 
 def test_the_deleted_digit_model_says_where_it_is():
@@ -74,3 +79,15 @@ def test_the_commands_take_it_by_name(tmp_path, capsys):
     assert evaluate.main(["pretrained:mnist", *flags, "--out", str(tmp_path / "report")]) == 0
     assert "gbn-evaluate pretrained:mnist" in report(tmp_path / "report")["settings"]["command"]
     assert "mnist" in refused(predict.main, capsys, "pretrained:cats", tmp_path / "digit.png")
+
+
+def test_a_packaged_model_has_the_runs_weights_rounded_to_float16(tmp_path):
+    model = gbn.models.lenet((28, 28, 1), 10)
+    model.save(tmp_path / "run.keras")
+    package(tmp_path / "run.keras", tmp_path / "packaged.keras")
+    found = flat_weights(keras.saving.load_model(tmp_path / "packaged.keras"))
+    assert found.dtype == "float32"
+    np.testing.assert_array_equal(found, flat_weights(model).astype("float16"))
+    assert (tmp_path / "packaged.keras").stat().st_size < 0.75 * (
+        tmp_path / "run.keras"
+    ).stat().st_size

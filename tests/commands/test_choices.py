@@ -62,6 +62,15 @@ def test_photos_get_a_backbone_and_radii_for_their_size(tmp_path, stored, size):
     np.testing.assert_allclose(list(recipe.radii.values()), expected)
 
 
+@pytest.mark.parametrize(("side", "stride", "last_map"), [(32, 2, 4), (33, None, 3)])
+def test_small_photos_get_a_stem_that_keeps_their_detail(tmp_path, side, stride, last_map):
+    data = folder_of(tmp_path, (side, side, 3))
+    recipe = choice(data, weights="none")
+    model = assembly.make_classifier(recipe, assembly.make_method(recipe), load_data(data), None)
+    assert (recipe.stem_stride, model.layers[-2].input.shape[1]) == (stride, last_map)
+    assert choice(data, stem_stride=4).stem_stride == 4
+
+
 def test_digits_get_gates_and_several_attack_steps():
     recipe = choice("mnist-sample")
     assert (recipe.model, recipe.method, recipe.gates) == ("lenet", "gbn-hardened", "pooled")
@@ -72,6 +81,15 @@ def test_small_grey_images_are_photos_and_get_several_steps_only_at_large_radii(
     data = folder_of(tmp_path, (28, 28))
     assert (choice(data).linf, choice(data).method) == (4 / 255, "fast")
     assert choice(data, linf="0.3").method == "gbn-hardened"
+
+
+def test_the_method_suits_the_radii_that_robustness_gives(tmp_path):
+    data = folder_of(tmp_path, (28, 28))
+    recipe = choice(data, robustness=3.0)
+    assert (recipe.linf, recipe.method, recipe.gates) == (4 / 255, "gbn-hardened", "pooled")
+    assert assembly.make_method(recipe).robustness == 3
+    with pytest.raises(gbn.InputError, match="`robustness` of 4 takes the linf radius beyond 1"):
+        choice(data, robustness=4.0, linf="0.3")
 
 
 def test_unequal_classes_are_balanced(tmp_path):
@@ -315,11 +333,20 @@ def test_a_sweep_with_minutes_keeps_its_test_images_and_can_grow(tmp_path):
     assert (pending.epochs, pending.train_examples) == (9, 500)
 
 
-@pytest.mark.parametrize("method", [None, "fast"])
-def test_a_run_of_format_1_goes_on_under_a_recipe_that_spells_out_its_options(tmp_path, method):
+def test_a_run_of_an_earlier_cifar10_recipe_goes_on_under_its_name(tmp_path):
+    earlier = {"version": 1, "method": "gbn-fast", "stem_stride": None, "epochs": 36}
+    store_recipe(
+        tmp_path, recipe_for(tmp_path, "pretrained-cifar10", {}).model_copy(update=earlier)
+    )
+    assert (
+        recipe_for(tmp_path, "pretrained-cifar10", {}).model_dump(include=set(earlier)) == earlier
+    )
+
+
+def test_a_run_of_format_1_goes_on_under_a_recipe_that_spells_out_its_options(tmp_path):
     from training.recipes import to_toml
 
-    name, flags = "pretrained-cifar10", {"method": method}
+    name, flags = "pretrained-cifar10", {}
     options = {"reach": 1.25, "clean_share": 0.05}
     then = recipe_for(tmp_path, name, flags).model_copy(update={"method_options": options})
     text = to_toml(then).replace("format = 2", "format = 1").replace("data_rules = 2\n", "")

@@ -8,7 +8,12 @@ from typing import Any
 
 from gbn_core.destination import write_text
 from gbn_core.errors import InputError
-from gbn_core.migrations import DataRules, implied_method_options, is_file_of_removed_model
+from gbn_core.migrations import (
+    DataRules,
+    implied_method_options,
+    is_file_of_removed_model,
+    is_former_name,
+)
 from gbn_core.names import NORMS
 from training import folders
 from training.recipes import Recipe, from_toml, left_to_the_clock, overridden, read_recipe, to_toml
@@ -16,7 +21,7 @@ from training.recipes.variants import keys_for
 
 CONFIG = "config.toml"
 # They improve from release to release, and a run keeps the version that it began with.
-_DEFAULT_RECIPES = ("default", "first-run")
+_IMPROVING_RECIPES = ("default", "first-run", "pretrained-cifar10")
 _BESIDE_TRAINING = ("seed", "suite", "examples")
 # The report comes first: it is what marks a run as finished.
 RESULTS = (
@@ -62,7 +67,7 @@ def recipe_for(folder: Path, name: str | None, flags: dict[str, Any]) -> Recipe 
     """The recipe to run, or None if the folder already holds its results."""
     if has_run(folder):
         stored = stored_recipe(folder)
-        if not name or (name in _DEFAULT_RECIPES and stored.version < read_recipe(name).version):
+        if not name or (name in _IMPROVING_RECIPES and stored.version < read_recipe(name).version):
             return remaining(folder, overridden(stored, flags))
     # The first run's short attacks are tuned for its own method, model and radii alone.
     is_bare = all(value is None or key in _BESIDE_TRAINING for key, value in flags.items())
@@ -82,6 +87,8 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     if not has_run(folder):
         return wanted
     stored = stored_recipe(folder)
+    if is_former_name(stored.model, wanted.model):
+        wanted = wanted.model_copy(update={"model": stored.model})
     if wanted.method == "auto" != stored.method and not wanted.sweep:
         wanted = wanted.model_copy(update={**keys_for(wanted, stored.method), "with_method": None})
     # What was chosen, or the machine settled, when the run began stays as it is.
