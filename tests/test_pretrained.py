@@ -15,6 +15,7 @@ import gbn_keras as gbn
 from benchmarks.manual.packaging import package
 from gbn_core.locating import pretrained_file
 from gbn_keras.evaluation.suites import SUITES
+from gbn_keras.layers.inspection import gated_layers
 from tests.commands.tools import refused, report
 from tests.helpers import ROOT, classes, flat_weights
 from training import evaluate, predict
@@ -34,7 +35,11 @@ def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most
     assert hashlib.sha256(content).hexdigest() in card
     assert f"{100 * figures['union']:.1f}" in card
     assert (figures["suite"], figures["suite_version"]) == ("standard", SUITES["standard"].version)
-    assert f"{gbn.models.pretrained(name).count_params():,} weights" in card.replace("\n", " ")
+    assert f"{gbn.models.pretrained(name).count_params():,} weights" in card
+
+
+def test_the_digit_model_is_gated():
+    assert gated_layers(gbn.models.pretrained("mnist"))
 
 
 def test_the_cifar10_model_names_its_classes():

@@ -7,14 +7,14 @@ The copy still computes in float32. Evaluate it, and not the run, for its card.
 
 import argparse
 import io
-import json
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from gbn_core.metadata import FILE_NAME
+from gbn_core.metadata import FILE_NAME, Metadata
 
 WEIGHTS = "model.weights.h5"
 
@@ -43,8 +43,8 @@ def package(model: Path, packaged: Path, classes: list[str] | None = None) -> No
             if member.filename == WEIGHTS:
                 content = _in_float16(content)
             if member.filename == FILE_NAME and classes:
-                named = json.loads(content) | {"class_names": classes}
-                content = json.dumps(named, indent=2).encode()
+                metadata = Metadata.from_json(content, model)
+                content = replace(metadata, class_names=tuple(classes)).to_json().encode()
             copy.writestr(member, content)
 
 

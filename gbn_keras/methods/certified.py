@@ -69,7 +69,8 @@ def _network(classifier: keras.Model) -> tuple[list[LipschitzLayer], keras.layer
 def _gaps(step: Step, logits: Tensor) -> tuple[Tensor, Tensor]:
     """The right class's lead over each class, and the lead that would prove all the radii."""
     body, head = _network(step.classifier.model)
-    l1, l2 = (math.prod(layer.intended[at] for layer in body) for at in range(2))
+    bounds = [layer.intended for layer in body]
+    l1, l2 = math.prod(each.l1 for each in bounds), math.prod(each.l2 for each in bounds)
     constants = constants_of(l1, l2, step.classifier.image_shape)
     reaches = (radius * constants[norm] for norm, radius in step.threat.radii.items())
     reach = functools.reduce(ops.maximum, reaches)

@@ -346,13 +346,13 @@ def test_a_run_of_an_earlier_cifar10_recipe_goes_on_under_its_name(tmp_path):
 def test_a_run_of_format_1_goes_on_under_a_recipe_that_spells_out_its_options(tmp_path):
     from training.recipes import to_toml
 
-    name, flags = "pretrained-cifar10", {}
+    name = "pretrained-cifar10"
     options = {"reach": 1.25, "clean_share": 0.05}
-    then = recipe_for(tmp_path, name, flags).model_copy(update={"method_options": options})
+    then = recipe_for(tmp_path, name, {}).model_copy(update={"method_options": options})
     text = to_toml(then).replace("format = 2", "format = 1").replace("data_rules = 2\n", "")
     (tmp_path / "config.toml").write_text(text)
-    assert recipe_for(tmp_path, name, flags).method_options == options
+    assert recipe_for(tmp_path, name, {}).method_options == options
     # Under today's format, the same options mean other defaults.
     (tmp_path / "config.toml").write_text(to_toml(then))
     with pytest.raises(ValueError, match="changed settings: method_options"):
-        recipe_for(tmp_path, name, flags)
+        recipe_for(tmp_path, name, {})
