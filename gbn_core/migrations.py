@@ -96,6 +96,18 @@ def is_file_of_removed_model(stored: str, wanted: str) -> bool:
     return stored in _REMOVED_MODELS and PurePath(wanted).name == file
 
 
+# The architectures that only stored recipes name, as arguments of `preactivated_resnet`.
+
+REMOVED_ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "compact_resnet": {
+        "stem": (64, 4, 2),
+        "widths": (64, 128, 256),
+        "blocks": 2,
+        "activation": "silu",
+    }
+}
+
+
 # Data. A run keeps its images, and a model is never tested on those that it was trained on.
 
 

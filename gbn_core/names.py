@@ -17,7 +17,7 @@ PRECISIONS: tuple[str, ...] = get_args(Precision)
 # Each is a function of `gbn_keras.models`.
 ARCHITECTURES = (
     "lenet", "convnet", "bandnet", "resnet20", "resnet34", "vgg16", "wide_resnet", "wide_lenet",
-    "preact_resnet18", "compact_resnet", "lipschitz_net",
+    "preact_resnet18", "lipschitz_net",
 )  # fmt: skip
 GENERATIVE = "analysis_by_synthesis"
 LIPSCHITZ = "lipschitz_net"

@@ -126,7 +126,7 @@ def test_onnx_transposes_feature_maps_only_on_entry(stored):
         ("lenet", {"gates": "shared"}),
         ("lenet", {"normalization": "mn"}),
         ("resnet20", {"gated_layers": [0, 7, 18]}),
-        ("compact_resnet", {"gates": "noise", "gated_layers": [0]}),
+        ("resnet20", {"gates": "noise", "gated_layers": [0]}),
         ("wide_resnet", {"depth": 10, "width": 1, "gated_layers": [0, 6]}),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -136,6 +137,20 @@ def test_a_sweep_goes_on_in_its_own_folders_with_the_removed_models_file(
         "1-attack=pgd": ("pgd", "standard", str(file)),
         "2-attack=homing": ("shrinking-pgd", "standard", str(file)),
     }
+
+
+def test_a_recipe_with_the_removed_architecture_builds_the_same_network():
+    recipe = from_toml('format = 1\nmodel = "compact_resnet"\nlinf = 0.1', "a recipe")
+    data = SimpleNamespace(image_shape=(8, 8, 3), class_names="abc")
+    start = assembly.starting_model(recipe)
+    model = assembly.make_classifier(recipe, assembly.make_method(recipe), data, start)
+    random = np.random.default_rng(0)
+    for weight in model.trainable_weights:
+        weight.assign(random.normal(0, 0.3, weight.shape))
+    # What release 5935fd8 gives with these weights.
+    assert (len(model.variables), model.count_params()) == (121, 2_907_645)
+    logits = model(random.random((1, 8, 8, 3)))
+    np.testing.assert_allclose(logits, [[2.54257, -13.37028, 17.61022]], atol=0.01)
 
 
 def test_removed_names_are_read_in_a_methods_table_too():

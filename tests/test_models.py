@@ -39,7 +39,6 @@ def test_architectures_have_their_published_sizes(name, shape, count, weights):
         ("convnet", (20, 23, 3), {}),
         ("bandnet", (21, 20, 3), {}),
         ("resnet20", (5, 3, 2), {}),
-        ("compact_resnet", (1, 5, 3), {}),
         ("vgg16", (9, 4, 3), {"gates": "shared"}),
         ("wide_resnet", (1, 7, 3), {"depth": 10, "width": 2, "gates": "conv"}),
     ],

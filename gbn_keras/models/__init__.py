@@ -27,7 +27,7 @@ from gbn_keras.models.resnet import resnet20, resnet34
 from gbn_keras.models.synthesis import analysis_by_synthesis
 from gbn_keras.models.vgg import vgg16
 from gbn_keras.models.wide_lenet import wide_lenet
-from gbn_keras.models.wide_resnet import compact_resnet, preact_resnet18, wide_resnet
+from gbn_keras.models.wide_resnet import preact_resnet18, wide_resnet
 
 # The commands list the names without importing Keras.
 ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
@@ -39,7 +39,6 @@ __all__ = [
     "analysis_by_synthesis",
     "backbone",
     "bandnet",
-    "compact_resnet",
     "convnet",
     "initialize_as_pytorch",
     "lenet",

@@ -1,6 +1,6 @@
-"""Residual networks that activate before they convolve: wide, compact and PreAct ResNet-18."""
+"""Residual networks that activate before they convolve: wide ones, and PreAct ResNet-18."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
 from keras import layers
@@ -35,7 +35,7 @@ def wide_resnet(
     if depth % 6 != 4:
         raise InputError(f"`depth` must be 6n + 4, such as 16, 22 or 28; got {depth}.")
     widths = [channels * width for channels in (16, 32, 64)]
-    return _network(plan, (16, 3, 1), widths, (depth - 4) // 6, layers.ReLU)
+    return preactivated_resnet(plan, (16, 3, 1), widths, (depth - 4) // 6, "relu")
 
 
 def preact_resnet18(
@@ -56,39 +56,19 @@ def preact_resnet18(
     options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
     plan = Blueprint("preact_resnet18", input_shape, num_classes, *options)
     widths = (64, 128, 256, 512)
-    return _network(plan, (64, 3, 1), widths, 2, lambda: layers.Activation("softplus"))
+    return preactivated_resnet(plan, (64, 3, 1), widths, 2, "softplus")
 
 
-def compact_resnet(
-    input_shape: Sequence[int],
-    num_classes: int,
-    normalization: str = "gbn",
-    num_domains: int = 4,
-    gates: str = "auto",
-    gated_layers: GatedLayers = "auto",
-    *,
-    gating: str = "soft",
-    synchronized: bool = False,
-) -> keras.Model:
-    """PreAct ResNet-18's first three stages at half the resolution, with SiLU, for any size.
-
-    It takes a fifth of that network's arithmetic. `gbn_keras.models` describes the arguments.
-    """
-    options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
-    plan = Blueprint("compact_resnet", input_shape, num_classes, *options)
-    # With a side of 4 and a stride of 2, the stem reads every pixel equally often.
-    return _network(plan, (64, 4, 2), (64, 128, 256), 2, lambda: layers.Activation("silu"))
-
-
-def _network(
+def preactivated_resnet(
     plan: Blueprint,
     stem: tuple[int, int, int],  # channels, size and stride
     widths: Sequence[int],
     blocks: int,
-    activation: Callable[[], keras.Layer],
+    activation: str,
 ) -> keras.Model:
     def activated(features: Tensor) -> Tensor:
-        return activation()(plan.normalize(features))
+        layer = layers.ReLU() if activation == "relu" else layers.Activation(activation)
+        return layer(plan.normalize(features))
 
     images = plan.images()
     features = convolve(images, *stem)

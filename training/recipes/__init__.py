@@ -8,8 +8,8 @@ import tomli_w
 
 from gbn_core.errors import InputError
 from gbn_core.migrations import current_recipe, require_known_format
-from gbn_core.names import ARCHITECTURES, BACKBONE_KEYS, BACKBONES, GENERATIVE, NORMS
-from training.recipes.schema import FORMAT, NAMED_WEIGHTS, Recipe
+from gbn_core.names import BACKBONE_KEYS, BACKBONES, NORMS
+from training.recipes.schema import FORMAT, NAMED_MODELS, NAMED_WEIGHTS, Recipe
 from training.recipes.sweeps import sweep_runs
 from training.recipes.validation import validated
 from training.recipes.variants import keys_for, named_methods, variant_for
@@ -29,7 +29,7 @@ MOST_BYTES = 2**20
 _FOLDER = Path(__file__).parent
 _NAMES = {
     "data": ("mnist-sample",),
-    "model": (*ARCHITECTURES, *BACKBONES, GENERATIVE),
+    "model": NAMED_MODELS,
     "weights": NAMED_WEIGHTS,
 }
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gbn_cli.arguments import preprocessing_of
+from gbn_core.migrations import REMOVED_ARCHITECTURES
 from gbn_core.names import (
     ARCHITECTURES,
     BACKBONE_KEYS,
@@ -24,6 +25,7 @@ from gbn_core.names import (
 )
 
 FORMAT = 2
+NAMED_MODELS = (*ARCHITECTURES, *REMOVED_ARCHITECTURES, *BACKBONES, GENERATIVE)
 NAMED_WEIGHTS = ("imagenet", "none", "auto")
 
 ScheduleName = Literal["constant", "one-cycle", "cosine", "thirds", "plateau"]
@@ -32,7 +34,7 @@ Fitted = Literal["epochs", "train_examples", "validate_every", "examples"]
 
 def is_architecture(model: str) -> bool:
     """Whether a recipe's `model` names an architecture, and not a file to fine-tune."""
-    return model in (*ARCHITECTURES, *BACKBONES, GENERATIVE)
+    return model in NAMED_MODELS
 
 
 def parse_radius(value: Any) -> float:

@@ -1,7 +1,6 @@
 """From a recipe to its data and its compiled model."""
 
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from gbn_cli.arguments import preprocessing_of
 from gbn_cli.loading import LoadedModel, load_model
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained, locate_model
-from gbn_core.migrations import implied_method_options
+from gbn_core.migrations import REMOVED_ARCHITECTURES, implied_method_options
 from gbn_core.names import BACKBONES, GENERATIVE, LIPSCHITZ
 from gbn_core.preprocessing import Preprocessing
 from gbn_keras.calling.wrapped import WrappedModel
@@ -20,6 +19,8 @@ from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.last_layer import with_new_last_layer
 from gbn_keras.methods import METHODS, Method
 from gbn_keras.models.backbones import STAGES, STEM_STRIDE
+from gbn_keras.models.parts import Blueprint
+from gbn_keras.models.wide_resnet import preactivated_resnet
 from training.data import Data
 from training.data.classes import placeholder_names
 from training.recipes import Recipe
@@ -82,7 +83,7 @@ def make_classifier(
 ) -> keras.Model:
     """Under Keras's global dtype policy, if it is new."""
     # A backbone or a file keeps its own weights and layers.
-    if recipe.model not in gbn.models.ARCHITECTURES:
+    if start is not None or recipe.model in (*BACKBONES, GENERATIVE):
         recipe = recipe.model_copy(update={"batch_norm": True, "initializer": "keras"})
     if not recipe.batch_norm and method.normalization != "bn":
         raise InputError(f"The method {recipe.method} needs normalization. Leave out batch_norm.")
@@ -111,16 +112,7 @@ def _normalized(
         "gating": recipe.gating,
     }
     if start is None:
-        build = gbn.models.ARCHITECTURES.get(recipe.model) or functools.partial(
-            gbn.models.backbone,
-            recipe.model,
-            weights=None if recipe.weights == "none" else recipe.weights or "imagenet",
-            stages=recipe.stages or STAGES,
-            stem_stride=recipe.stem_stride or STEM_STRIDE,
-        )
-        return build(
-            data.image_shape, len(data.class_names), synchronized=recipe.synchronized, **options
-        )
+        return _architecture(recipe, data, options | {"synchronized": recipe.synchronized})
     classifier = _for_classes(start, data)
     has_modes = any(isinstance(layer, gbn.ModeNormalization) for layer in all_layers(classifier))
     if method.normalization != "bn" and not gated_layers(classifier) and not has_modes:
@@ -133,6 +125,22 @@ def _normalized(
         if recipe.synchronized and hasattr(layer, "synchronized"):
             layer.synchronized = True
     return classifier
+
+
+def _architecture(recipe: Recipe, data: Data, options: dict[str, Any]) -> keras.Model:
+    sizes = data.image_shape, len(data.class_names)
+    if recipe.model in BACKBONES:
+        return gbn.models.backbone(
+            recipe.model,
+            *sizes,
+            weights=None if recipe.weights == "none" else recipe.weights or "imagenet",
+            stages=recipe.stages or STAGES,
+            stem_stride=recipe.stem_stride or STEM_STRIDE,
+            **options,
+        )
+    if layout := REMOVED_ARCHITECTURES.get(recipe.model):
+        return preactivated_resnet(Blueprint(recipe.model, *sizes, **options), **layout)
+    return gbn.models.ARCHITECTURES[recipe.model](*sizes, **options)
 
 
 def has_other_classes(start: LoadedModel, data: Data) -> bool:
