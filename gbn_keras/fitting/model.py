@@ -32,7 +32,7 @@ from gbn_keras.fitting.rate_watch import watching_the_rate
 from gbn_keras.fitting.state import BestWeights, Clock, WeightAverage
 from gbn_keras.fitting.tying import require_tieable
 from gbn_keras.inputs import as_array, unit_range
-from gbn_keras.layers.anatomy import anatomy_of
+from gbn_keras.layers.anatomy import anatomy_of, refuse_if_certified
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.mode_normalization import ModeNormalization
 from gbn_keras.layers.routing import routing
@@ -228,6 +228,7 @@ class AdversarialModel(backend.Trainer):
         if method.normalization != "gbn" and method.tied_share == 1:
             found = set()
         if found - {needed} or (method.normalization == "gbn" and not found):
+            refuse_if_certified(self.classifier)
             has = f"num_domains={', '.join(map(str, sorted(found)))}" if found else "no gated layer"
             remedy = (
                 f"Build it with num_domains={needed}, or gate a BatchNormalization model with "

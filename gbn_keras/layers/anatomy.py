@@ -2,6 +2,7 @@
 
 import keras
 
+from gbn_core.errors import InputError
 from gbn_keras.choosing.method import Anatomy
 from gbn_keras.layers.gates import SharedGate
 from gbn_keras.layers.inspection import all_layers, gated_layers
@@ -17,3 +18,12 @@ def anatomy_of(classifier: keras.Model) -> Anatomy:
         is_generative=any(isinstance(each, Synthesis) for each in inside),
         is_lipschitz=any(isinstance(each, LipschitzLayer) for each in inside),
     )
+
+
+def refuse_if_certified(classifier: keras.Model) -> None:
+    """Comes before any advice to add normalization layers, which would void a proof."""
+    if anatomy_of(classifier).is_lipschitz:
+        raise InputError(
+            f"{classifier.name} can have no gates or other normalization, since its certificates "
+            "would not hold. Train it with the method certified, or choose another model."
+        )

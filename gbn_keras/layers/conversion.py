@@ -12,6 +12,7 @@ from gbn_core.errors import InputError, require_choice, require_count
 from gbn_core.names import GATE_LAYOUTS
 from gbn_keras.backend import Tensor
 from gbn_keras.choosing.method import gated_layers_for, gates_for
+from gbn_keras.layers.anatomy import refuse_if_certified
 from gbn_keras.layers.gated_batch_normalization import GatedBatchNormalization
 from gbn_keras.layers.gates import SharedGate
 from gbn_keras.layers.inspection import all_layers, is_graph, is_wrapper
@@ -165,6 +166,7 @@ def choose_layers(model: keras.Model, indices: GatedLayers) -> list[BatchNormali
     """The model's BatchNormalization layers at `indices`, in the model's order."""
     found = _batch_normalizations(model)
     if not found:
+        refuse_if_certified(model)
         raise InputError(
             f"{model.name} has no BatchNormalization layer to convert. Add some, or put "
             "gbn.GatedBatchNormalization in the model yourself."

@@ -88,6 +88,14 @@ def test_the_method_needs_its_network():
         gbn.AdversarialModel(dense_net(), gbn.ThreatModel(l2=0.1), "certified")
 
 
+def test_gates_are_refused_without_advice_that_would_void_the_proof():
+    classifier = gbn.models.lipschitz_net((8, 8, 3), 3)
+    with pytest.raises(gbn.InputError, match="with the method certified"):
+        gbn.convert(classifier)
+    with pytest.raises(gbn.InputError, match="with the method certified"):
+        gbn.AdversarialModel(classifier, gbn.ThreatModel(l2=0.1), "gbn")
+
+
 @pytest.mark.slow
 def test_fit_learns_certificates_that_the_standard_suite_cannot_break():
     labels = np.arange(96) % 3
