@@ -23,6 +23,8 @@ GENERATIVE = "analysis_by_synthesis"
 LIPSCHITZ = "lipschitz_net"
 BACKBONES = ("resnet18", "resnet50")
 BACKBONE_KEYS = ("weights", "stages", "stem_stride")
+# The pretrained model that a backbone can start from, and its layers.
+ROBUST_WEIGHTS, ROBUST_BACKBONE, ROBUST_STAGES = "tiny-imagenet", "resnet18", 3
 
 # Each with its class in `gbn_keras.methods`.
 METHODS = {

@@ -1,5 +1,7 @@
 """The backbones against a NumPy pass over the same file, and their ways of getting weights."""
 
+import sys
+
 import huggingface_hub
 import keras
 import numpy as np
@@ -86,6 +88,23 @@ def test_other_classes_get_a_new_head_on_the_stored_trunk(tmp_path):
     assert model.output_shape == (None, 3)
 
 
+def test_the_robust_weights_give_the_pretrained_models_logits_without_the_hub(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    images, _ = batch(2, (64, 64, 3))
+    model = gbn.models.backbone("resnet18", (64, 64, 3), 200, weights="tiny-imagenet")
+    expected = gbn.models.pretrained("tiny-imagenet")(images)
+    np.testing.assert_allclose(model(images), expected, atol=1e-4)
+
+
+def test_the_robust_weights_fit_other_images_classes_and_depths():
+    options = {"weights": "tiny-imagenet", "stages": 2, "stem_stride": 2}
+    model = gbn.models.backbone("resnet18", (20, 30, 1), 3, "bn", **options)
+    stored = gbn.models.pretrained("tiny-imagenet")
+    for layer in filter(lambda layer: layer.weights, model.layers[:-1]):
+        np.testing.assert_equal(layer.get_weights(), stored.get_layer(layer.name).get_weights())
+    assert model.output_shape == (None, 3)
+
+
 def test_wrong_files_are_named(tmp_path):
     good = write_resnet_file(tmp_path / "good.safetensors", stages=1)
     (tmp_path / "cut").write_bytes(good.read_bytes()[:5000])
@@ -95,6 +114,8 @@ def test_wrong_files_are_named(tmp_path):
         ("resnet50", good, {}, "does not hold the weights of resnet50"),
         ("resnet18", good, {"stages": 2}, "layer2.0"),
         ("resnet18", write_resnet_file(tmp_path / "deep", stages=1, blocks=3), {}, "layer1.2"),
+        ("resnet18", "tiny-imagenet", {"stages": 4}, "up to 3 stages of resnet18; got 4"),
+        ("resnet50", "tiny-imagenet", {}, "got 1 of resnet50"),
         ("resnet19", good, {}, "Did you mean 'resnet18'"),
         ("resnet18", good, {"stages": 5}, "from 1 to 4"),
     ]

@@ -27,7 +27,9 @@ def published(name):
     return json.loads((ROOT / "benchmarks" / "results" / f"pretrained-{name}.json").read_text())
 
 
-@pytest.mark.parametrize(("name", "most_bytes"), [("mnist", 5e6), ("cifar10", 12e6)])
+@pytest.mark.parametrize(
+    ("name", "most_bytes"), [("mnist", 5e6), ("cifar10", 12e6), ("tiny-imagenet", 12e6)]
+)
 def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most_bytes):
     content, figures = pretrained_file(name).read_bytes(), published(name)
     assert len(content) <= most_bytes

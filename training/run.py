@@ -64,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--weights",
         metavar="W",
-        help=f"what {' or '.join(BACKBONES)} starts from: imagenet, a .safetensors file or none",
+        help=f"what {' or '.join(BACKBONES)} starts from: imagenet, tiny-imagenet, a .safetensors "
+        "file or none",
     )
     parser.add_argument("--stages", type=int, metavar="N", help="keep N of a backbone's 4 stages")
     parser.add_argument(

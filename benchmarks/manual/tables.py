@@ -22,6 +22,8 @@ _PLACE = re.compile(r"^<!-- table: (\S+) (.+) -->\n(?:\|.*\n)*", re.MULTILINE)
 _LABELS = {
     "pretrained-mnist": '`pretrained("mnist")`',
     "pretrained-cifar10": '`pretrained("cifar10")`',
+    "pretrained-tiny-imagenet": '`pretrained("tiny-imagenet")`',
+    "pretrained-tiny-imagenet-paper": "The same, at the paper's radii",
     "flowers": "`gbn-train --data flowers/`",
     "fashion": "`gbn-train --data fashion-mnist/ --examples 200`",
     "hand-signs": "`gbn-train --data hand-signs.zip --epochs 27 --examples 30`",
@@ -81,6 +83,18 @@ def photo_gates(found: Json) -> str:
         for name, seeds in grouped(found).items()
     ]
     return markdown_table(["Data", "Model", "Clean", "Union", "Union by seed"], rows)
+
+
+def photo_starts(found: Json) -> str:
+    """From figures by `DATA/STEPS/START/RATE`. Each start is shown at its rate of best union."""
+    rows = []
+    for name, runs in sorted(grouped(found).items()):
+        data, steps, start = name.split("/")
+        rate, best = max(sorted(runs.items()), key=lambda item: item[1]["union"])
+        rows.append(
+            [data, steps, f"`{start}`", rate, percent(best["clean"]), percent(best["union"])]
+        )
+    return markdown_table(["Data", "Steps", "Start", "Learning rate", "Clean", "Union"], rows)
 
 
 def _heading(attack: str, found: Json) -> str:
@@ -178,6 +192,7 @@ _OF_SEVERAL_FILES = {
 }
 _OF_ONE_FILE: dict[str, Callable[[Json], str]] = {
     "comparison": comparison_table,
+    "photo_starts": photo_starts,
     "strength": strength,
     "suites": suite_times,
     "hidden_gradients": hidden_gradients,

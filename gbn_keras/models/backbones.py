@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import keras
 import numpy as np
 from keras import layers
 
 from gbn_core.errors import InputError, require_choice
+from gbn_core.names import ROBUST_BACKBONE, ROBUST_STAGES, ROBUST_WEIGHTS
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.conversion import GatedLayers
 from gbn_keras.models.imagenet_weights import REPOSITORIES, read_weights, weights_file
+from gbn_keras.models.packaged import pretrained
 from gbn_keras.models.parts import Blueprint
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -43,27 +44,32 @@ def backbone(
     gated_layers: GatedLayers = "auto",
     *,
     weights: str | os.PathLike[str] | None = "imagenet",
-    stages: int = STAGES,
+    stages: int | None = None,
     stem_stride: int = STEM_STRIDE,
     gating: str = "soft",
     synchronized: bool = False,
 ) -> keras.Model:
     """A network for photos that starts from ImageNet. It takes [0, 1], and standardises inside.
 
-    The last layer is new, unless the stored one fits: with 1,000 classes it is ImageNet's.
+    The last layer is new, unless the stored one fits: ImageNet's has 1,000 classes.
 
     Args:
         name: `"resnet18"` or `"resnet50"`.
         input_shape: Of any size. Stored weights need 3 channels, or 1, which is repeated.
-        weights: `"imagenet"` (timm's `a1_in1k`, downloaded once from the Hugging Face hub), a
-            `.safetensors` file with timm's or torchvision's names, or None.
-        stages: How many of the 4 stages to keep. Three have a quarter of ResNet-18's weights.
+        weights: `"imagenet"` (timm's `a1_in1k`, downloaded once from the Hugging Face hub);
+            `"tiny-imagenet"` (those of the pretrained model, which were trained against attacks,
+            for up to 3 stages of ResNet-18); a `.safetensors` file with timm's or torchvision's
+            names; or None.
+        stages: How many to keep: by default all 4, or the 3 that `"tiny-imagenet"` has. Three have
+            a quarter of ResNet-18's weights.
         stem_stride: 4, or 2 without the first pooling. That keeps the detail of small images, at
             about four times the arithmetic.
 
     `gbn_keras.models` describes the other arguments.
     """
     require_choice("A backbone's name", name, REPOSITORIES)
+    if stages is None:
+        stages = ROBUST_STAGES if weights == ROBUST_WEIGHTS else STAGES
     if isinstance(stages, bool) or stages not in range(1, STAGES + 1):
         raise InputError(f"`stages` must be from 1 to {STAGES}; got {stages!r}.")
     if stem_stride not in (2, STEM_STRIDE):
@@ -78,7 +84,7 @@ def backbone(
         )
     if weights is not None and normalization == "none":
         raise InputError("Stored weights need their normalization layers. Pass weights=None.")
-    path = None if weights is None else weights_file(name, weights)
+    stored = None if weights is None else _stored_weights(name, weights, stages)
 
     features = _unit(plan, _standardised(images), "conv1", "bn1", 64, size=7, stride=2)
     features = layers.ReLU()(features)
@@ -90,8 +96,8 @@ def backbone(
             stride = 2 if stage and not block else 1
             features = _block(plan, features, f"layer{stage + 1}.{block}", 64 << stage, stride)
     model = plan.plain_classifier(images, layers.GlobalAveragePooling2D()(features))
-    if path is not None:
-        _load(model, path)
+    if stored is not None:
+        _load(model, stored, weights)
     return plan.normalized(model)
 
 
@@ -144,17 +150,33 @@ def _block(plan: Blueprint, inputs: Tensor, name: str, width: int, stride: int) 
     return layers.ReLU()(layers.Add()([features, inputs]))
 
 
-def _load(model: keras.Model, path: Path) -> None:
-    stored = read_weights(path)
-    shapes = {key: array.shape for key, array in stored.items()}
+def _stored_weights(
+    name: str, weights: str | os.PathLike[str], stages: int
+) -> dict[str, np.ndarray]:
+    if weights != ROBUST_WEIGHTS:
+        return read_weights(weights_file(name, weights))
+    if name != ROBUST_BACKBONE or stages > ROBUST_STAGES:
+        raise InputError(
+            f"The {ROBUST_WEIGHTS} weights fit up to {ROBUST_STAGES} stages of {ROBUST_BACKBONE}; "
+            f"got {stages} of {name}. Use that network, or start from imagenet."
+        )
+    return {key: each.numpy() for key, each in _by_stored_name(pretrained(ROBUST_WEIGHTS)).items()}
+
+
+def _by_stored_name(model: keras.Model) -> dict[str, keras.Variable]:
     *trunk, head = model.layers
-    targets = {
+    return {
         f"{layer.name.replace('_', '.')}.{_STORED_AS[weight.name]}": weight
         for layer in trunk
         for weight in layer.weights
-    }
-    if shapes.get("fc.weight") == tuple(head.kernel.shape):
-        targets |= {"fc.weight": head.kernel, "fc.bias": head.bias}
+    } | {"fc.weight": head.kernel, "fc.bias": head.bias}
+
+
+def _load(model: keras.Model, stored: dict[str, np.ndarray], source: object) -> None:
+    shapes = {key: array.shape for key, array in stored.items()}
+    targets = _by_stored_name(model)
+    if shapes.get("fc.weight") != tuple(targets["fc.weight"].shape):
+        del targets["fc.weight"], targets["fc.bias"]
     # A deeper network's file has all of a shallower one's names.
     last = [key for key in targets if key.startswith("layer")][-1][: len("layer1")]
     spare = [
@@ -165,7 +187,7 @@ def _load(model: keras.Model, path: Path) -> None:
     unfit = [key for key, to in targets.items() if shapes.get(key) != tuple(to.shape)]
     if unfit or spare:
         raise InputError(
-            f"{path} does not hold the weights of {model.name}: {(unfit or spare)[0]} does not "
+            f"{source} does not hold the weights of {model.name}: {(unfit or spare)[0]} does not "
             f"fit. Give the file of {REPOSITORIES[model.name]}, or one with its names and shapes."
         )
     for key, weight in targets.items():

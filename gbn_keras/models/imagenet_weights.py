@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gbn_core.errors import InputError
+from gbn_core.names import ROBUST_WEIGHTS
 
 REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 _FILE = "model.safetensors"
@@ -20,8 +21,8 @@ def weights_file(name: str, weights: str | os.PathLike[str]) -> Path:
     if weights != "imagenet":
         if not isinstance(weights, str | os.PathLike) or not Path(weights).expanduser().is_file():
             raise InputError(
-                f'`weights` must be "imagenet", a .safetensors file or None; there is no file '
-                f"{weights}."
+                f'`weights` must be "imagenet", "{ROBUST_WEIGHTS}", a .safetensors file or None; '
+                f"there is no file {weights}."
             )
         return Path(weights).expanduser()
     import huggingface_hub
@@ -37,7 +38,8 @@ def weights_file(name: str, weights: str | os.PathLike[str]) -> Path:
             f"Cannot download the ImageNet weights of {name} ({type(error).__name__}). On a "
             f"machine with a network, get https://huggingface.co/{repository}/resolve/main/{_FILE} "
             'and name that file with `--weights FILE` (weights="FILE" in Python). Or train from '
-            "nothing, which is less accurate, with `--weights none` (weights=None)."
+            "nothing, which is less accurate, with `--weights none` (weights=None). For resnet18, "
+            f"`--weights {ROBUST_WEIGHTS}` needs no download either."
         ) from error
 
 

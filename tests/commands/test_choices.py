@@ -19,7 +19,7 @@ from training.choices import completed
 from training.cluster import Cluster
 from training.data import load_data
 from training.recipes import Recipe, left_to_the_clock, read_recipe, sweep_runs
-from training.runs import assembly, memory, progress
+from training.runs import assembly, memory, pipeline, progress
 from training.runs.budget import Forecast, examples_left
 from training.runs.folder import recipe_for, remaining, store_recipe
 from training.runs.timing import AttackTiming, TrainingTiming
@@ -228,6 +228,24 @@ def test_a_run_goes_on_without_its_weights_file(small_flags, tmp_path, capsys, m
     assert run.main(["--out", str(tmp_path / "run"), "--resume", "--epochs", "5"]) == 0
     validated = [not math.isnan(row["val_union_accuracy"]) for row in history(tmp_path / "run")]
     assert validated == [False, True, False, True, True]
+
+
+@pytest.mark.slow
+def test_a_run_from_the_robust_weights_needs_no_hub_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "EXPORTS", {})
+    data, folder = folder_of(tmp_path, (8, 8, 3), count=30), tmp_path / "run"
+    flags = ["--data", data, "--model", "resnet18", "--weights", "tiny-imagenet", "--linf", "0.01"]
+    flags += ["--learning-rate", "1e-6", "--suite", "none", "--out", str(folder), "--resume"]
+    for epochs in "12":
+        assert run.main([*flags, "--epochs", epochs]) == 0
+    trained, start = (
+        model.get_layer("layer3_1_conv2").kernel
+        for model in (
+            keras.saving.load_model(folder / "model.keras"),
+            gbn.models.pretrained("tiny-imagenet"),
+        )
+    )
+    np.testing.assert_allclose(trained, start, atol=1e-4)
 
 
 @pytest.mark.slow

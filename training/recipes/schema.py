@@ -17,6 +17,8 @@ from gbn_core.names import (
     BACKBONES,
     GENERATIVE,
     NORMS,
+    ROBUST_STAGES,
+    ROBUST_WEIGHTS,
     GateLayout,
     NormName,
     Precision,
@@ -26,7 +28,7 @@ from gbn_core.names import (
 
 FORMAT = 2
 NAMED_MODELS = (*ARCHITECTURES, *REMOVED_ARCHITECTURES, *BACKBONES, GENERATIVE)
-NAMED_WEIGHTS = ("imagenet", "none", "auto")
+NAMED_WEIGHTS = ("imagenet", ROBUST_WEIGHTS, "none", "auto")
 
 ScheduleName = Literal["constant", "one-cycle", "cosine", "thirds", "plateau"]
 Fitted = Literal["epochs", "train_examples", "validate_every", "examples"]
@@ -156,6 +158,12 @@ class Recipe(BaseModel):
     def _with_a_threat(cls, keys: dict[str, Any]) -> dict[str, Any]:
         is_settled = keys.get("choose") or keys.keys() & NORMS
         return keys if is_settled else {"l1": 10, "l2": 2, "linf": 0.3, **keys}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_stages_of_its_weights(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """A run is resumed without its starting weights, so they cannot say its depth then."""
+        return {"stages": ROBUST_STAGES, **keys} if keys.get("weights") == ROBUST_WEIGHTS else keys
 
     @model_validator(mode="after")
     def _trains_on_its_own_norms(self) -> Self:

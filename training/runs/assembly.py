@@ -18,7 +18,7 @@ from gbn_keras.calling.wrapped import WrappedModel
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.layers.last_layer import with_new_last_layer
 from gbn_keras.methods import METHODS, Method
-from gbn_keras.models.backbones import STAGES, STEM_STRIDE
+from gbn_keras.models.backbones import STEM_STRIDE
 from gbn_keras.models.parts import Blueprint
 from gbn_keras.models.wide_resnet import preactivated_resnet
 from training.data import Data
@@ -134,7 +134,7 @@ def _architecture(recipe: Recipe, data: Data, options: dict[str, Any]) -> keras.
             recipe.model,
             *sizes,
             weights=None if recipe.weights == "none" else recipe.weights or "imagenet",
-            stages=recipe.stages or STAGES,
+            stages=recipe.stages,
             stem_stride=recipe.stem_stride or STEM_STRIDE,
             **options,
         )

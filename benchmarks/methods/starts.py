@@ -1,0 +1,59 @@
+"""The weights that a photo model starts from, at the same steps, on held-out training images.
+
+    python -m benchmarks.methods.starts flowers/ hand-signs.zip cifar10.npz
+
+Each start tries the same learning rates in the short run, and takes its best into the long one.
+"""
+
+import argparse
+from pathlib import Path
+
+import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
+import keras
+import numpy as np
+
+from benchmarks.manual.tables import photo_starts
+from benchmarks.measurements import Results
+from benchmarks.methods.trials import trial
+
+STARTS = ("imagenet", "tiny-imagenet")
+RATES = (0.003, 0.008, 0.02)
+# What two cores give a run of 5 minutes, and one of 20.
+SHORT, LONG = 120, 600
+HELD_OUT, MOST_IMAGES = 400, 5000
+
+
+def survives_shrinking_pgd(
+    model: keras.Model, x: np.ndarray, y: np.ndarray, norm: str, radius: float
+) -> np.ndarray:
+    """One run, as in the first stage of `standard`."""
+    start_radius = {"l1": 3.5, "linf": 1.25}[norm]
+    attack = gbn.attacks.ShrinkingPGD(norm, radius, start_radius=start_radius, sparse=True)
+    return model.predict(attack(model, x, y), verbose=0).argmax(1) == y
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="+")
+    parser.add_argument("--starts", nargs="+", choices=STARTS, default=STARTS)
+    parser.add_argument("--results", type=Path, default=Path("runs/photo-starts.json"))
+    arguments = parser.parse_args()
+    results = Results(arguments.results, {"held_out": HELD_OUT, "most_images": MOST_IMAGES})
+
+    def measured(data: str, start: str, steps: int, rate: float) -> dict[str, float]:
+        name = f"{Path(data).stem}/{steps}/{start}/{rate}"
+        keys = {"data": data, "weights": start, "learning_rate": rate}
+        keys |= {"train_examples": MOST_IMAGES}
+        return results.get(name, trial, keys, HELD_OUT, survives_shrinking_pgd, steps)
+
+    cases = [(data, start) for data in arguments.data for start in arguments.starts]
+    best = {
+        case: max(RATES, key=lambda rate: measured(*case, SHORT, rate)["union"]) for case in cases
+    }
+    for case, rate in best.items():
+        measured(*case, LONG, rate)
+    print(photo_starts(results.known), end="")
+
+
+if __name__ == "__main__":
+    main()
