@@ -1,14 +1,15 @@
 """Gradients that keep the model's forward pass and change its backward pass.
 
 This is BPDA (Athalye, Carlini and Wagner, 2018). `on_tensorflow` does it for what TensorFlow
-traces, which includes ONNX files, and `on_torch` for PyTorch modules. JAX has none of it.
+traces, which includes ONNX files, and `on_torch` for PyTorch modules. `on_jax` only softens.
 """
 
 import dataclasses
 import functools
+import importlib
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import keras
 
@@ -28,8 +29,10 @@ from gbn_keras.gradients.base import (
 
 @dataclass(frozen=True)
 class _OtherBackwardPass(Gradient):
+    works_on_jax: ClassVar[bool] = False
+
     @abstractmethod
-    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
+    def _through_trace(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
         """What `backend.input_gradient` returns for an `objective`."""
 
     def _objective(self, classifier: GraphModel, loss: Loss, data: Any) -> Any:
@@ -46,12 +49,12 @@ class _OtherBackwardPass(Gradient):
         elif not backend.is_tracing(points):
             raise InputError(f"The {self.name} gradient needs a graph. Leave out `run_eagerly`.")
         else:
-            gradient, found = self._on_tensorflow(classifier, loss, points, data)
+            gradient, found = self._through_trace(classifier, loss, points, data)
         return GradientResult.of_one_pass(gradient, *found)
 
     def obstacle(self, classifier: GraphModel) -> str | None:
         is_known = keras.backend.backend() == "tensorflow" or classifier.has_own_backward
-        lack = None if is_known else "it needs the TensorFlow backend"
+        lack = None if is_known or self.works_on_jax else "it needs the TensorFlow backend"
         return super().obstacle(classifier) or lack
 
 
@@ -68,6 +71,7 @@ class SoftenedActivations(_OtherBackwardPass):
     softness: Any = 0.25
 
     name = "softened-activations"
+    works_on_jax = True
 
     def __post_init__(self) -> None:
         require_not_negative("softness", self.softness)
@@ -75,14 +79,14 @@ class SoftenedActivations(_OtherBackwardPass):
     def faded(self, share: Any) -> Self:
         return dataclasses.replace(self, softness=self.softness * share)
 
-    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
-        from gbn_keras.gradients import on_tensorflow
+    def _through_trace(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
+        on_backend = importlib.import_module(f"gbn_keras.gradients.on_{keras.backend.backend()}")
 
         def logits(at: Tensor) -> Tensor:
-            with on_tensorflow.softening():
+            with on_backend.softening():
                 return classifier.logits(at, backward=self)
 
-        return on_tensorflow.softened(objective(logits, loss, data), points, self.softness)
+        return on_backend.softened(objective(logits, loss, data), points, self.softness)
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class StraightThrough(_OtherBackwardPass):
     def applies_to(self, classifier: Classifier) -> bool:
         return super().applies_to(classifier) and self.name in classifier.hidden_gradients()
 
-    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
+    def _through_trace(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
         from gbn_keras.gradients import on_tensorflow
 
         return on_tensorflow.straight_through(self._objective(classifier, loss, data), points)
@@ -109,7 +113,7 @@ class SkipPreprocessing(_OtherBackwardPass):
     def applies_to(self, classifier: Classifier) -> bool:
         return super().applies_to(classifier) and self.name in classifier.hidden_gradients()
 
-    def _on_tensorflow(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
+    def _through_trace(self, classifier: GraphModel, loss: Loss, points: Tensor, data: Any) -> Any:
         from gbn_keras.gradients import on_tensorflow
 
         function = self._objective(classifier, loss, data)
