@@ -31,7 +31,7 @@ def numpy_logits(path, images, stages=4, stem_stride=4):
         return (x * stored[f"{norm}.weight"] + stored[f"{norm}.bias"]).transpose(0, 3, 1, 2)
 
     x = ((images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2)
-    x = unit(x, "conv1", "bn1", 2).clip(0)
+    x = unit(x, "conv1", "bn1", min(stem_stride, 2)).clip(0)
     x = windows(x, 3, 2, -np.inf).max((4, 5)) if stem_stride == 4 else x
     for block in sorted({key[:8] for key in stored if "layer" <= key < f"layer{stages + 1}"}):
         stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
@@ -47,7 +47,12 @@ def numpy_logits(path, images, stages=4, stem_stride=4):
 
 @pytest.mark.parametrize(
     ("normalization", "shape", "stride"),
-    [("bn", (18, 23, 3), 4), ("gbn", (16, 16, 3), 2), ("gbn", (9, 12, 1), 4)],
+    [
+        ("bn", (18, 23, 3), 4),
+        ("gbn", (16, 16, 3), 2),
+        ("bn", (8, 9, 3), 1),
+        ("gbn", (9, 12, 1), 4),
+    ],
 )
 def test_a_file_gives_the_logits_of_the_network_that_it_describes(
     tmp_path, normalization, shape, stride

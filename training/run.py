@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--stages", type=int, metavar="N", help="keep N of a backbone's 4 stages")
     parser.add_argument(
-        "--stem-stride", type=int, choices=(2, 4), help="a backbone's; 2 suits small images"
+        "--stem-stride", type=int, choices=(1, 2, 4), help="a backbone's; 2 suits small images"
     )
     parser.add_argument("--method", metavar="M", help=", ".join(("auto", *METHODS)))
     parser.add_argument(

@@ -62,8 +62,8 @@ def backbone(
             names; or None.
         stages: How many to keep: by default all 4, or the 3 that `"tiny-imagenet"` has. Three have
             a quarter of ResNet-18's weights.
-        stem_stride: 4, or 2 without the first pooling. That keeps the detail of small images, at
-            about four times the arithmetic.
+        stem_stride: 4; 2, without the first pooling; or 1, without the first convolution's stride
+            either. Each halving keeps more of a small image, at about four times the arithmetic.
 
     `gbn_keras.models` describes the other arguments.
     """
@@ -72,8 +72,8 @@ def backbone(
         stages = ROBUST_STAGES if weights == ROBUST_WEIGHTS else STAGES
     if isinstance(stages, bool) or stages not in range(1, STAGES + 1):
         raise InputError(f"`stages` must be from 1 to {STAGES}; got {stages!r}.")
-    if stem_stride not in (2, STEM_STRIDE):
-        raise InputError(f"`stem_stride` must be 2 or {STEM_STRIDE}; got {stem_stride!r}.")
+    if stem_stride not in (1, 2, STEM_STRIDE):
+        raise InputError(f"`stem_stride` must be 1, 2 or {STEM_STRIDE}; got {stem_stride!r}.")
     options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
     plan = Blueprint(name, input_shape, num_classes, *options)
     images = plan.images()
@@ -86,7 +86,7 @@ def backbone(
         raise InputError("Stored weights need their normalization layers. Pass weights=None.")
     stored = None if weights is None else _stored_weights(name, weights, stages)
 
-    features = _unit(plan, _standardised(images), "conv1", "bn1", 64, size=7, stride=2)
+    features = _unit(plan, _standardised(images), "conv1", "bn1", 64, 7, min(stem_stride, 2))
     features = layers.ReLU()(features)
     if stem_stride == STEM_STRIDE:
         # Nothing is negative after ReLU, so zeros serve as the pooling's padding.

@@ -97,7 +97,7 @@ class Recipe(BaseModel):
     model: str = "lenet"
     weights: str | None = None
     stages: Annotated[int, Field(ge=1, le=4)] | None = None
-    stem_stride: Literal[2, 4] | None = None
+    stem_stride: Literal[1, 2, 4] | None = None
     gates: GateLayout = "pooled"
     gating: Literal["soft", "hard"] = "soft"
     gated_layers: list[int] | None = None
