@@ -53,11 +53,12 @@ def test_the_deleted_digit_model_says_where_it_is():
         gbn.models.pretrained("mnist-1")
 
 
-def test_the_digit_cards_commands_are_a_chain_from_nothing():
-    card = pretrained_file("mnist").with_suffix(".md").read_text()
+@pytest.mark.parametrize(("name", "first"), [("mnist", "bandnet"), ("tiny-imagenet", "resnet18")])
+def test_a_cards_commands_are_a_chain_from_an_architecture(name, first):
+    card = pretrained_file(name).with_suffix(".md").read_text()
     names, folders = zip(*re.findall(r"gbn-train (\S+) .*--out (\S+)", card), strict=True)
-    assert [read_recipe(name).model for name in names] == ["bandnet", *folders[:-1]]
-    assert names[-1] == "pretrained-mnist"
+    assert [read_recipe(each).model for each in names] == [first, *folders[:-1]]
+    assert names[-1] == f"pretrained-{name}"
 
 
 def test_the_digit_model_has_its_published_clean_accuracy():
