@@ -7,12 +7,14 @@ SuiteName = Literal["none", "pgd", "quick", "standard", "autoattack", "paper", "
 TrainingAttackName = Literal["pgd", "apgd", "hardened", "shrinking-pgd"]
 GateLayout = Literal["pooled", "conv", "fc", "noise", "paper", "shared", "auto"]
 Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
+StemStride = Literal[1, 2, 4]
 
 NORMS: tuple[str, ...] = get_args(NormName)
 SUITES: tuple[str, ...] = get_args(SuiteName)
 TRAINING_ATTACKS: tuple[str, ...] = get_args(TrainingAttackName)
 GATE_LAYOUTS: tuple[str, ...] = get_args(GateLayout)
 PRECISIONS: tuple[str, ...] = get_args(Precision)
+STEM_STRIDES: tuple[int, ...] = get_args(StemStride)
 
 # Each is a function of `gbn_keras.models`.
 ARCHITECTURES = (

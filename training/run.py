@@ -19,7 +19,15 @@ from gbn_cli.arguments import (
 from gbn_cli.commands import Failure, Parser, run_command
 from gbn_core.errors import InputError, require_choice
 from gbn_core.locating import is_pretrained
-from gbn_core.names import ARCHITECTURES, BACKBONES, GATE_LAYOUTS, METHODS, NORMS, PRECISIONS
+from gbn_core.names import (
+    ARCHITECTURES,
+    BACKBONES,
+    GATE_LAYOUTS,
+    METHODS,
+    NORMS,
+    PRECISIONS,
+    STEM_STRIDES,
+)
 from training import folders
 from training.cluster import Cluster
 from training.recipes import (
@@ -69,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--stages", type=int, metavar="N", help="keep N of a backbone's 4 stages")
     parser.add_argument(
-        "--stem-stride", type=int, choices=(1, 2, 4), help="a backbone's; 2 suits small images"
+        "--stem-stride", type=int, choices=STEM_STRIDES, help="a backbone's; 2 suits small images"
     )
     parser.add_argument("--method", metavar="M", help=", ".join(("auto", *METHODS)))
     parser.add_argument(

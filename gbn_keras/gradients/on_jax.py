@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from gbn_keras import backend
+
 _SCOPE = "softened_activations"
 
 
@@ -23,12 +25,8 @@ def softening() -> contextlib.AbstractContextManager[Any]:
 def softened(function: Callable[..., Any], images: jax.Array, softness: Any) -> tuple[Any, Any]:
     """As `input_gradient`, but a unit that is off or saturated passes some gradient too."""
     trace, shapes = jax.make_jaxpr(function, return_shape=True)(images)
-
-    def summed(at: jax.Array) -> tuple[jax.Array, Any]:
-        losses, extra = jax.tree.structure(shapes).unflatten(_replayed(trace, [at], softness))
-        return jnp.sum(losses), extra
-
-    return jax.grad(summed, has_aux=True)(images)
+    nested = jax.tree.structure(shapes).unflatten
+    return backend.input_gradient(lambda at: nested(_replayed(trace, [at], softness)), images)
 
 
 def _replayed(

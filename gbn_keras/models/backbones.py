@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers
 
 from gbn_core.errors import InputError, require_choice
-from gbn_core.names import ROBUST_BACKBONE, ROBUST_STAGES, ROBUST_WEIGHTS
+from gbn_core.names import ROBUST_BACKBONE, ROBUST_STAGES, ROBUST_WEIGHTS, STEM_STRIDES
 from gbn_keras.backend import Tensor
 from gbn_keras.layers.conversion import GatedLayers
 from gbn_keras.models.imagenet_weights import REPOSITORIES, read_weights, weights_file
@@ -72,7 +72,7 @@ def backbone(
         stages = ROBUST_STAGES if weights == ROBUST_WEIGHTS else STAGES
     if isinstance(stages, bool) or stages not in range(1, STAGES + 1):
         raise InputError(f"`stages` must be from 1 to {STAGES}; got {stages!r}.")
-    if stem_stride not in (1, 2, STEM_STRIDE):
+    if stem_stride not in STEM_STRIDES:
         raise InputError(f"`stem_stride` must be 1, 2 or {STEM_STRIDE}; got {stem_stride!r}.")
     options = (normalization, num_domains, gates, gated_layers, gating, synchronized)
     plan = Blueprint(name, input_shape, num_classes, *options)

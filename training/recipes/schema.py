@@ -22,6 +22,7 @@ from gbn_core.names import (
     GateLayout,
     NormName,
     Precision,
+    StemStride,
     SuiteName,
     TrainingAttackName,
 )
@@ -97,7 +98,7 @@ class Recipe(BaseModel):
     model: str = "lenet"
     weights: str | None = None
     stages: Annotated[int, Field(ge=1, le=4)] | None = None
-    stem_stride: Literal[1, 2, 4] | None = None
+    stem_stride: StemStride | None = None
     gates: GateLayout = "pooled"
     gating: Literal["soft", "hard"] = "soft"
     gated_layers: list[int] | None = None
