@@ -1,5 +1,6 @@
 """One-gradient training, its collapse guard, and what is said of the gates."""
 
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from training.runs.precision import in_precision
 
 SHAPE = (16, 16, 3)
 THREAT = gbn.ThreatModel.for_images(SHAPE, 8 / 255)
+ALWAYS_FIRST = keras.initializers.Constant([5, 0])
 
 
 def test_radii_of_like_strength_are_the_usual_ones():
@@ -252,3 +254,14 @@ def test_the_analyses_leave_out_the_normalization_inside_a_gate():
     classifier = gbn.models.backbone("resnet18", SHAPE, 2, weights=None, stages=1)
     names = [layer.name for layer in normalization_layers(classifier)]
     assert names == ["bn1", *(f"layer1_{block}_bn{n}" for block in (0, 1) for n in (1, 2))]
+
+
+@pytest.mark.parametrize("clean_share, count, kinds", [(0, 32, 3), (0.125, 1, 1), (0.125, 32, 4)])
+def test_a_kind_of_example_that_an_epoch_lacks_has_no_accuracy(clean_share, count, kinds, capsys):
+    head = layers.Dense(2, kernel_initializer="zeros", bias_initializer=ALWAYS_FIRST)
+    classifier = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), head])
+    model = compiled(classifier, Fast(clean_share=clean_share), THREAT, rate=0.0)
+    history = model.fit(np.full((count, *SHAPE), 0.5), np.zeros(count, int), verbose=2).history
+    accuracies = {name: values for name, values in history.items() if name.endswith("_accuracy")}
+    assert list(accuracies.values()) == [[1]] * kinds
+    assert set(re.findall(r"\w+_accuracy", capsys.readouterr().out)) == set(accuracies)

@@ -7,12 +7,21 @@ import keras
 import numpy as np
 
 
+def drop_unmeasured(logs: dict[str, Any]) -> None:
+    """Removes from a step's logs each accuracy that has had no example in this epoch."""
+    for name in [name for name in logs if name.endswith("_accuracy") and np.isnan(logs[name])]:
+        del logs[name]
+
+
 class EpochCallback(keras.callbacks.Callback):
     """`AdversarialModel.fit` runs this before any other callback.
 
     Args:
         hides_validation: Whether validation is on training images, only to watch for a collapse.
     """
+
+    # Without this, a hook for each batch would make Keras wait for the device at every step.
+    async_safe = True
 
     def __init__(self, hides_validation: bool = False) -> None:
         super().__init__()
@@ -25,6 +34,9 @@ class EpochCallback(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.model.begin_epoch(epoch)
         self.is_mid_epoch = True
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        drop_unmeasured(logs)
 
     def on_test_begin(self, logs: Any = None) -> None:
         # Keras validates before `on_epoch_end`, and must see the weights that the epoch ends with.
@@ -42,6 +54,7 @@ class EpochCallback(keras.callbacks.Callback):
             raise FloatingPointError(
                 f"The weights became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
             )
+        drop_unmeasured(logs)
         model.note_validation(epoch, logs)
         for name in [name for name in logs if self.hides_validation and name.startswith("val_")]:
             del logs[name]

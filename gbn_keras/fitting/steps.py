@@ -1,6 +1,7 @@
 """The training step (the paper's Algorithm 2, for any method) and the validation step."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -219,6 +220,9 @@ def _logs(
         model.attacked.own_outputs(logits), (-1, *model.attacked.output_type.shape)
     )
     results = model.compute_metrics(step.images, labels, outputs, weights)
+    for metric in (model.accuracies[hit.name] for hit in hits if hit.counted is not None):
+        # A step's logs have fixed names, and Keras gives 0 as the mean of no examples.
+        results[metric.name] = ops.where(metric.count > 0, results[metric.name], math.nan)
     used = {hit.name for hit in hits}
     unused = {metric.name for name, metric in model.accuracies.items() if name not in used}
     return {name: value for name, value in results.items() if name not in unused}

@@ -374,3 +374,11 @@ def test_a_run_of_format_1_goes_on_under_a_recipe_that_spells_out_its_options(tm
     (tmp_path / "config.toml").write_text(to_toml(then))
     with pytest.raises(ValueError, match="changed settings: method_options"):
         recipe_for(tmp_path, name, {})
+
+
+def test_a_run_without_clean_examples_shows_no_accuracy_for_them(small_flags, tmp_path, capsys):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('method = "fast"\nmethod_options = { clean_share = 0 }\nweights = "none"\n')
+    assert run.main([str(recipe), *small_flags, "--epochs", "1", "--suite", "none"]) == 0
+    said = capsys.readouterr().out
+    assert " linf_accuracy" in said and " clean_accuracy" not in said

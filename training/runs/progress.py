@@ -7,6 +7,8 @@ from typing import Any
 import keras
 from tqdm import tqdm
 
+from gbn_keras.fitting.epochs import drop_unmeasured
+
 SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -19,6 +21,7 @@ class EpochProgress:
         self.began = self.written = time.monotonic()
 
     def update(self, step: int, logs: dict[str, Any]) -> None:
+        drop_unmeasured(logs)
         self._show(step, logs, finalize=False)
         now = time.monotonic()
         if self.writes_lines and step < self.steps and now - self.written >= SECONDS_BETWEEN_LINES:
