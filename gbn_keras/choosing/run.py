@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gbn_core.errors import InputError
-from gbn_core.names import BACKBONE_KEYS, LIPSCHITZ
+from gbn_core.names import BACKBONE_KEYS, LIPSCHITZ, ROBUST_STAGES, ROBUST_WEIGHTS
 from gbn_keras.choosing.balance import are_unequal, most_balanced_epochs
 from gbn_keras.choosing.method import Anatomy, method_for
 from gbn_keras.choosing.mirroring import mirroring_keeps_classes
@@ -144,11 +144,21 @@ def _model(seen: Observations, is_digit: bool, keys: Keys) -> Keys:
     is_small = height in SIDES_FOR_CONVNET and width in SIDES_FOR_CONVNET
     if channels == 1 and is_small and not wants_backbone:
         return {"model": "convnet"}
-    weights = "imagenet" if channels in (1, 3) else "none"
-    backbone = {"model": "resnet18", "stages": STAGES[seen.has_gpu], "weights": weights}
+    stages = keys.get("stages", STAGES[seen.has_gpu])
+    weights = _start(seen, stages, keys["method"])
+    backbone = {"model": "resnet18", "stages": stages, "weights": weights}
     # At half the side, half the stride costs what a photo of the full side does.
     keeps_detail = 4 * height * width <= SIDE[False] ** 2
     return backbone | ({"stem_stride": 2} if keeps_detail else {})
+
+
+def _start(seen: Observations, stages: int, method: str) -> str:
+    height, width, channels = seen.images.shape[1:]
+    if channels not in (1, 3):
+        return "none"
+    # The robust weights have seen no larger image, and would defend an undefended baseline.
+    fits = stages <= ROBUST_STAGES and height * width <= SIDE[False] ** 2
+    return ROBUST_WEIGHTS if fits and method != "vanilla" else "imagenet"
 
 
 def _augmentation(seen: Observations, is_digit: bool, keys: Keys) -> Keys:

@@ -71,6 +71,21 @@ def test_small_photos_get_a_stem_that_keeps_their_detail(tmp_path, side, stride,
     assert choice(data, stem_stride=4).stem_stride == 4
 
 
+@pytest.mark.parametrize(
+    ("flags", "weights"),
+    [
+        ({}, "tiny-imagenet"),
+        ({"weights": "auto", "stages": 2, "method": "gbn-fast"}, "tiny-imagenet"),
+        ({"weights": "imagenet"}, "imagenet"),
+        ({"stages": 4}, "imagenet"),
+        ({"image_size": 65}, "imagenet"),
+        ({"method": "vanilla"}, "imagenet"),
+    ],
+)
+def test_photos_start_from_the_robust_weights_where_those_fit(tmp_path, flags, weights):
+    assert choice(folder_of(tmp_path, (70, 70, 3)), **flags).weights == weights
+
+
 def test_digits_get_gates_and_several_attack_steps():
     recipe = choice("mnist-sample")
     assert (recipe.model, recipe.method, recipe.gates) == ("lenet", "gbn-hardened", "pooled")
@@ -231,21 +246,25 @@ def test_a_run_goes_on_without_its_weights_file(small_flags, tmp_path, capsys, m
 
 
 @pytest.mark.slow
-def test_a_run_from_the_robust_weights_needs_no_hub_and_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("start", [[], ["--model", "resnet18", "--weights", "tiny-imagenet"]])
+def test_a_run_from_the_robust_weights_needs_no_hub_and_resumes(
+    tmp_path, monkeypatch, capsys, start
+):
     monkeypatch.setattr(pipeline, "EXPORTS", {})
     data, folder = folder_of(tmp_path, (8, 8, 3), count=30), tmp_path / "run"
-    flags = ["--data", data, "--model", "resnet18", "--weights", "tiny-imagenet", "--linf", "0.01"]
+    flags = ["--data", data, *start, "--linf", "0.01"]
     flags += ["--learning-rate", "1e-6", "--suite", "none", "--out", str(folder), "--resume"]
     for epochs in "12":
         assert run.main([*flags, "--epochs", epochs]) == 0
-    trained, start = (
+    assert "for research only" in capsys.readouterr().out
+    trained, packaged = (
         model.get_layer("layer3_1_conv2").kernel
         for model in (
             keras.saving.load_model(folder / "model.keras"),
             gbn.models.pretrained("tiny-imagenet"),
         )
     )
-    np.testing.assert_allclose(trained, start, atol=1e-4)
+    np.testing.assert_allclose(trained, packaged, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import keras
 
-from gbn_core.names import BACKBONES
+from gbn_core.names import BACKBONES, ROBUST_WEIGHTS
 from gbn_keras import SharedGate
 from gbn_keras.layers.inspection import all_layers, gated_layers
 from gbn_keras.methods import Method
@@ -27,6 +27,11 @@ def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> s
         f"{recipe.epochs} epoch(s) in batches of {recipe.batch_size}; {recipe.optimizer} at "
         f"{recipe.learning_rate:g}, {recipe.schedule}; {shifts}, and {mirroring}.",
     ]
+    if recipe.weights == ROBUST_WEIGHTS:
+        lines.append(
+            "The starting weights were trained on Tiny-ImageNet, whose images are for research "
+            "only. --weights imagenet starts from timm's weights instead."
+        )
     if recipe.balance:
         lines.append("Each class is drawn equally often.")
     if (gated := gated_layers(classifier)) and method.tied_share == 1:
