@@ -284,7 +284,7 @@ def test_bad_images_and_flags_are_one_line_and_leave_nothing(
     for flags, message in [
         (["--minutes", "0"], "minutes should be greater than 0"),
         (["--weights", "nowhere.safetensors"], "there is no file"),
-        ([], "--weights none"),
+        (["--weights", "imagenet"], "--weights none"),
         (["--weights", "none", "--image-size", "600", "--batch-size", "64"], "Lower --batch-size"),
         (["--model", "lenet"], "stages is for the models"),
     ]:
