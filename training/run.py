@@ -18,7 +18,6 @@ from gbn_cli.arguments import (
 )
 from gbn_cli.commands import Failure, Parser, run_command
 from gbn_core.errors import InputError, require_choice
-from gbn_core.locating import is_pretrained
 from gbn_core.names import (
     ARCHITECTURES,
     BACKBONES,
@@ -38,6 +37,7 @@ from training.recipes import (
     sweep_runs,
     to_toml,
 )
+from training.recipes.schema import is_architecture
 from training.runs.folder import (
     claimed,
     has_run,
@@ -219,8 +219,7 @@ def _train(
     from training.run_data import data_of
 
     # Where it can, bad data is refused before TensorFlow takes its seconds to load.
-    is_fine_tuning = Path(recipe.model).is_absolute() or is_pretrained(recipe.model)
-    if data is None and not is_fine_tuning:
+    if data is None and is_architecture(recipe.model):
         data = data_of(recipe, None, cluster)
     import_modules(imports)
     from training.runs.pipeline import run_pipeline

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 import gbn_keras as gbn
+from benchmarks.manual.packaging import package
 from gbn_cli.loading import load_model
 from gbn_core.errors import InputError
 from gbn_keras.evaluation.runner import Runner
@@ -347,6 +348,25 @@ def test_fine_tuning_starts_from_the_models_weights(tiny, tmp_path):
     assert after.layers[1].compute_dtype == "float32"
     for old, new in zip(before.trainable_weights, after.trainable_weights, strict=True):
         np.testing.assert_allclose(new, old, atol=1e-6)
+
+
+def test_a_model_named_by_a_relative_path_keeps_its_classes(tiny, tmp_path, monkeypatch):
+    """As in a packaged recipe that follows another, whose path is read from the working folder."""
+    write_project(tmp_path)
+    named = tmp_path / "named.keras"
+    package(tiny / "model.keras", named, ["ant", "bee", "cat"])
+    recipe = tmp_path / "recipes" / "next.toml"
+    recipe.parent.mkdir()
+    recipe.write_text(
+        'choose = false\ndata = "data.npz"\nmodel = "named.keras"\nsteps = 1\n'
+        'linf = 0.1\nlearning_rate = 1e-9\nepochs = 1\nsuite = "none"\n'
+    )
+    monkeypatch.chdir(tmp_path)
+    assert run.main([str(recipe), "--out", "out"]) == 0
+    before, after = load_model(named), load_model(tmp_path / "out")
+    assert after.metadata.class_names == ("ant", "bee", "cat")
+    heads = [each.function.layers[-1].kernel for each in (before, after)]
+    np.testing.assert_allclose(*heads, atol=1e-6)
 
 
 @pytest.mark.parametrize(
