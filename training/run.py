@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--train-norms", nargs="+", choices=NORMS, help="train on these; evaluation uses all"
     )
     parser.add_argument("--batch-size", type=int, metavar="N", help="images in a training step")
-    parser.add_argument("--optimizer", choices=("adam", "sgd"))
+    parser.add_argument("--optimizer", choices=("adam", "muon", "sgd"))
     parser.add_argument("--learning-rate", type=float, metavar="R", help="at its peak")
     parser.add_argument("--weight-decay", type=float, metavar="R")
     parser.add_argument("--schedule", metavar="S", help="of the learning rate, such as one-cycle")

@@ -166,3 +166,8 @@ def with_operation(value: Any, replace: Callable[[Any], Any]) -> Any:
     node = copy.copy(value)
     node.operation = replace(value.operation)
     return node
+
+
+def momentum_of(adam: keras.optimizers.Adam, variable: keras.Variable) -> keras.Variable:
+    """Where Adam keeps the moving mean of that variable's gradients."""
+    return adam._momentums[adam._get_variable_index(variable)]

@@ -137,7 +137,7 @@ class Recipe(BaseModel):
 
     epochs: Count = 3
     batch_size: Count = 64
-    optimizer: Literal["adam", "sgd"] = "adam"
+    optimizer: Literal["adam", "muon", "sgd"] = "adam"
     learning_rate: Annotated[float, Field(gt=0)] = 0.001
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.8
     weight_decay: Annotated[float, Field(ge=0)] = 0.0

@@ -25,6 +25,7 @@ from training.data import Data
 from training.data.classes import placeholder_names
 from training.recipes import Recipe
 from training.recipes.schema import is_architecture
+from training.runs.muon import Muon
 
 _METHOD_KEYS = {field.name for field in dataclasses.fields(Method)}
 
@@ -163,8 +164,9 @@ def _for_classes(start: LoadedModel, data: Data) -> keras.Model:
 
 
 def make_optimizer(recipe: Recipe) -> keras.Optimizer:
-    if recipe.optimizer == "adam":
-        return keras.optimizers.Adam(recipe.learning_rate, weight_decay=recipe.weight_decay or None)
+    if recipe.optimizer != "sgd":
+        kind = Muon if recipe.optimizer == "muon" else keras.optimizers.Adam
+        return kind(recipe.learning_rate, weight_decay=recipe.weight_decay or None)
     # Keras decays weights outside the momentum; papers quote a decay that goes through it.
     decay = recipe.weight_decay / (1 - recipe.momentum)
     return keras.optimizers.SGD(recipe.learning_rate, recipe.momentum, weight_decay=decay or None)
