@@ -78,6 +78,31 @@ def test_l1_steps_go_on_only_while_an_image_is_right(lead, l1_radii, count):
             np.testing.assert_allclose(sizes[domains == THREAT.domain(norm)], expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("count", [1, 7, 64])
+def test_the_midpoint_step_follows_the_gradient_halfway_along_the_first(count):
+    waves = layers.Lambda(lambda pixels: ops.sin(150 * pixels))
+    head = layers.Dense(2, kernel_initializer=keras.initializers.Constant([0, 0.001]))
+    model = keras.Sequential([keras.Input(SHAPE), waves, layers.Flatten(), head])
+    images = np.random.default_rng(0).uniform(0.1, 0.9, (count, *SHAPE)).astype("float32")
+    middle = images + THREAT.linf / 2 * np.sign(np.cos(150 * images))
+    slope = np.cos(150 * middle)
+
+    def examples(number, **options):
+        method = Fast(noise=0, **options)
+        step = make_step(compiled(model, method, THREAT), (images, np.zeros(count, int)), number)
+        return map(np.array, method.examples(step)["mixed"])
+
+    changed = 0
+    for number in range(4):
+        (first, _), (found, domains) = examples(number), examples(number, midpoint=True)
+        rows = domains == THREAT.domain("linf")
+        np.testing.assert_array_equal(found[~rows], first[~rows])
+        error = (found - images - THREAT.linf * np.sign(slope))[rows]
+        assert np.abs(error[np.abs(slope[rows]) > 1e-3]).max(initial=0) < 1e-6
+        changed += np.count_nonzero(found != first)
+    assert changed
+
+
 def test_a_method_stored_by_an_earlier_release_keeps_its_one_l1_step():
     config = FastGBN().get_config()
     assert FastGBN.from_config(config) == FastGBN()

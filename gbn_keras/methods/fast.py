@@ -54,6 +54,8 @@ class Fast(Method):
             is given.
         l1_steps: The most steps in l1. Together they go up to 2.4 times `reach`.
         highest_spike: An l1 step moves each of its pixels by a tenth of this up to all of it.
+        midpoint: Whether the linf step is taken again, along the gradient at its own middle. That
+            costs those images a second gradient, and is harder to foil.
     """
 
     noise: float = 1.0
@@ -62,6 +64,7 @@ class Fast(Method):
     warmup_share: float = 0.2
     l1_steps: int = 3
     highest_spike: float = 1.0
+    midpoint: bool = False
 
     can_collapse = True
 
@@ -105,6 +108,8 @@ class Fast(Method):
         )
         if "l1" in lengths and self.l1_steps > 1:
             points = self._further_in_l1(step, points, domains, route, lengths["l1"], draw.spike)
+        if "linf" in lengths and self.midpoint:
+            points = self._again_in_linf(step, start, points, domains, route, lengths["linf"])
         return {"mixed": Examples(step.as_images(points), domains)}
 
     def _step_size(self, norm: str) -> float:
@@ -121,19 +126,42 @@ class Fast(Method):
         spike: Tensor,
     ) -> Tensor:
         """The other l1 steps, which spend gradients on that norm's rows alone."""
-        domain, count = step.threat.domain("l1"), ops.shape(domains)[0]
-        percent = math.ceil(100 * self.shares(step.threat)[domain])
-        is_other = ops.cast(ops.not_equal(domains, domain), "int32")
-        rows = ops.argsort(is_other)[: (count * percent + 99) // 100]
-        moved, labels, is_other, length, spike = (
-            ops.take(each, rows, axis=0) for each in (points, step.labels, is_other, length, spike)
+        rows, is_own = self._rows(step, domains, "l1")
+        moved, labels, length, spike = (
+            ops.take(each, rows, axis=0) for each in (points, step.labels, length, spike)
         )
         route = None if route is None else ops.take(route, rows)
         for _ in range(self.l1_steps - 1):
             result = step.value_and_grad(moved, labels, route)
-            goes_on = ops.logical_and(is_right(result.logits, labels) > 0, is_other < 1)[:, None]
+            goes_on = ops.logical_and(is_right(result.logits, labels)[:, None] > 0, is_own)
             moved = ops.where(goes_on, _stepped(L1, moved, result.gradient, length, spike), moved)
         return ops.scatter_update(points, rows[:, None], moved)
+
+    def _again_in_linf(
+        self,
+        step: Step,
+        start: Tensor,
+        points: Tensor,
+        domains: Tensor,
+        route: Tensor | None,
+        length: Tensor,
+    ) -> Tensor:
+        rows, is_own = self._rows(step, domains, "linf")
+        start, first, labels, length = (
+            ops.take(each, rows, axis=0) for each in (start, points, step.labels, length)
+        )
+        route = None if route is None else ops.take(route, rows)
+        gradient = step.value_and_grad((start + first) / 2, labels, route).gradient
+        second = ops.clip(start + length * ops.sign(gradient), 0.0, 1.0)
+        return ops.scatter_update(points, rows[:, None], ops.where(is_own, second, first))
+
+    def _rows(self, step: Step, domains: Tensor, norm: str) -> tuple[Tensor, Tensor]:
+        """A fixed number of rows that hold all of one norm's, and a column of which are its own."""
+        domain, count = step.threat.domain(norm), ops.shape(domains)[0]
+        percent = math.ceil(100 * self.shares(step.threat)[domain])
+        is_other = ops.cast(ops.not_equal(domains, domain), "int32")
+        rows = ops.argsort(is_other)[: (count * percent + 99) // 100]
+        return rows, ops.take(is_other, rows)[:, None] < 1
 
     def one_step_examples(self, step: Step) -> list[Tensor]:
         problems, spike = map(step.problem, step.threat.norms), self._draw(step).spike
