@@ -281,6 +281,19 @@ def test_the_analyses_leave_out_the_normalization_inside_a_gate():
     assert names == ["bn1", *(f"layer1_{block}_bn{n}" for block in (0, 1) for n in (1, 2))]
 
 
+@pytest.mark.parametrize(("clean_share", "count"), [(0, 32), (0.125, 2)])
+def test_a_batch_that_lacks_a_domain_leaves_later_statistics_sound(clean_share, count):
+    later = layers.BatchNormalization(momentum=0, name="later")
+    stack = [layers.BatchNormalization(), later, layers.GlobalMaxPooling2D(), layers.Dense(2)]
+    classifier = gbn.convert(keras.Sequential([keras.Input(SHAPE), *stack]), threat=THREAT)
+    model = compiled(classifier, FastGBN(clean_share=clean_share, misrouting=1), THREAT, rate=0.0)
+    images = np.random.default_rng(0).uniform(size=(count, *SHAPE)).astype("float32")
+    for _ in range(4):
+        model.train_on_batch(images, np.zeros(count, int))
+        # Every branch gives features of at most about unit variance.
+        assert classifier.get_layer("later").moving_variance.numpy().max() < 2
+
+
 @pytest.mark.parametrize("clean_share, count, kinds", [(0, 32, 3), (0.125, 1, 1), (0.125, 32, 4)])
 def test_a_kind_of_example_that_an_epoch_lacks_has_no_accuracy(clean_share, count, kinds, capsys):
     head = layers.Dense(2, kernel_initializer="zeros", bias_initializer=ALWAYS_FIRST)

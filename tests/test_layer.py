@@ -176,6 +176,16 @@ def test_a_batch_of_one_stays_finite(x):
     assert all(np.isfinite(weight).all() for weight in layer.get_weights())
 
 
+@pytest.mark.parametrize(("x", "domain"), [(IMAGES, 3), (VECTORS, 3), (VECTORS[:5], 1)])
+def test_a_branch_with_no_spread_in_the_batch_lends_its_moving_statistics(x, domain):
+    """Domain 3 has no example, and domain 1 has a single one among the first five."""
+    layer = built(x)
+    with routing(DOMAINS[: len(x)], record_gates=True) as route:
+        route.remix = lambda own, gated: ops.one_hot([domain] * len(x), 4)
+        outputs = layer(x, training=True)
+    assert_allclose(outputs, branch(layer, domain, x), atol=1e-4)
+
+
 def test_an_overflow_does_not_reach_the_moving_statistics():
     layer = built()
     before = layer.moving_mean.numpy()
