@@ -53,7 +53,10 @@ def test_the_deleted_digit_model_says_where_it_is():
         gbn.models.pretrained("mnist-1")
 
 
-@pytest.mark.parametrize(("name", "first"), [("mnist", "bandnet"), ("tiny-imagenet", "resnet18")])
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [("mnist", "bandnet"), ("cifar10", "resnet18"), ("tiny-imagenet", "resnet18")],
+)
 def test_a_cards_commands_are_a_chain_from_an_architecture(name, first):
     card = pretrained_file(name).with_suffix(".md").read_text()
     names, folders = zip(*re.findall(r"gbn-train (\S+) .*--out (\S+)", card), strict=True)

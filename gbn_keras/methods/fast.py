@@ -1,4 +1,4 @@
-"""Training against all norms at once, at under two attack gradients an image."""
+"""Training against all norms at once, at about two attack gradients an image."""
 
 import math
 from dataclasses import dataclass

@@ -383,7 +383,7 @@ def test_a_run_of_an_earlier_cifar10_recipe_goes_on_under_its_name(tmp_path):
 def test_a_run_of_format_1_goes_on_under_a_recipe_that_spells_out_its_options(tmp_path):
     from training.recipes import to_toml
 
-    name = "pretrained-cifar10"
+    name = "pretrained-cifar10-start"
     options = {"reach": 1.25, "clean_share": 0.05}
     then = recipe_for(tmp_path, name, {}).model_copy(update={"method_options": options})
     text = to_toml(then).replace("format = 2", "format = 1").replace("data_rules = 2\n", "")
