@@ -9,11 +9,14 @@ import pytest
 import gbn_keras as gbn
 from benchmarks.manual.comparison_table import comparison_table
 from benchmarks.measurements import Results
-from benchmarks.methods import attack, train
-from tests.helpers import batch
+from benchmarks.methods import attack, train, validated
+from tests.commands.tools import write_project
+from tests.helpers import ROOT, batch
 from tests.linear import linear_problem
-from training.recipes import Recipe
+from training import run as train_command
+from training.recipes import Recipe, read_recipe, sweep_runs
 from training.reporting.pairing import paired
+from training.runs import pipeline
 from training.runs.assembly import make_method
 
 
@@ -102,6 +105,41 @@ def test_kept_weights_are_attacked_once(tmp_path, monkeypatch, capsys):
         row = capsys.readouterr().out.splitlines()[-1].replace("|", "").split()
         assert row == ["`a-method`", "100.0", "0.0", "0.0", "0.0"]
         (tmp_path / "a-method-0.keras").write_text("This can no longer be opened.")
+
+
+def test_the_gated_and_the_plain_copy_differ_only_in_their_gates_and_their_length():
+    plain, gated = (
+        each.model_dump()
+        for each in sweep_runs(read_recipe(ROOT / "benchmarks/methods/cifar10-gates.toml")).values()
+    )
+    differing = {key for key in plain if plain[key] != gated[key]}
+    assert differing == {"method", "gates", "gated_layers", "epochs", "schedule"}
+    shipped = read_recipe("pretrained-cifar10").method_options
+    assert plain["method_options"] == shipped | {"clean_share": 0.05}
+
+
+@pytest.mark.slow
+def test_a_run_is_judged_on_the_images_that_it_validated_on(tmp_path, monkeypatch):
+    recipe, loop, seen = write_project(tmp_path, "epochs = 1"), pipeline.Loop, []
+
+    def noting_loop(steps, recipe, train, validation, folder):
+        seen.append(validation.images(slice(None)))
+        return loop(steps, recipe, train, validation, folder)
+
+    def attacked(file, images, labels, threat):
+        seen.append(images)
+        return {"clean": 1, "survives": {"linf": "1" * len(labels)}}
+
+    monkeypatch.setattr(pipeline, "Loop", noting_loop)
+    monkeypatch.setattr(validated, "attacked", attacked)
+    for seed, method in enumerate(("vanilla", "fast")):
+        flags = ["--method", method, "--seed", str(seed), "--suite", "none"]
+        assert train_command.main([recipe, *flags, "--out", str(tmp_path / method)]) == 0
+    with pytest.raises(SystemExit, match=r"was made with .*images"):
+        runs = tmp_path / "vanilla", tmp_path / "fast"
+        run(validated, monkeypatch, *runs, "--results", tmp_path / "results.json")
+    first, _, judged = seen
+    np.testing.assert_array_equal(judged, first)
 
 
 def test_two_benchmarks_that_share_a_file_keep_each_others_results(tmp_path):

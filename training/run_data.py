@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from gbn_cli.loading import LoadedModel
+from gbn_core.errors import InputError
 from gbn_core.migrations import DataRules
 from gbn_core.pixels import RESIZE_RULES, WHOLE_IMAGE
 from training.cluster import Cluster
-from training.data import Data, describe_data, hold_out, load_data, require_test
+from training.data import Data, Split, describe_data, hold_out, load_data, require_test
 from training.data.split import ImageShape
 from training.model_data import data_for
 from training.recipes import Recipe
@@ -37,6 +38,18 @@ def data_of(recipe: Recipe, start: LoadedModel | None, cluster: Cluster) -> Data
     cluster.say(f"Data: {recipe.data}\n{describe_data(data)}")
     require_test(data)
     return data
+
+
+def held_out(data: Data, recipe: Recipe) -> tuple[Split, Split]:
+    """The images to train on, and those to validate on."""
+    different = data.train.count_different()
+    count = min(recipe.validation_examples, max(different // 10, 1))
+    rest, validation = hold_out(data.train, count, recipe.seed)
+    if not len(rest) or not len(validation) or not len(data.test):
+        raise InputError(
+            f"{recipe.data} has too few different images to train, validate and test. Add more."
+        )
+    return rest, validation
 
 
 def _with_a_test_of_our_own(data: Data) -> Data:

@@ -16,9 +16,11 @@ from benchmarks.measurements import Results, image_count, suite_versions
 from tests.reference_models import PAPER_THREAT, first_test_images
 
 
-def attacked(file: Path, images: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+def attacked(
+    file: Path, images: np.ndarray, labels: np.ndarray, threat: gbn.ThreatModel
+) -> dict[str, Any]:
     model = keras.saving.load_model(file, compile=False)
-    report = gbn.evaluate(model, images, labels, PAPER_THREAT, "standard")
+    report = gbn.evaluate(model, images, labels, threat, "standard")
     # A digit for each image, for the paired tests.
     survives = {n: "".join(map(str, each.astype(int))) for n, each in report.survives.items()}
     return {"clean": report.clean, "survives": survives, "warnings": report.warnings}
@@ -46,7 +48,7 @@ def main() -> None:
     results = Results(arguments.results, settings)
     for (name, seed), file in files.items():
         if name in (arguments.only or names):
-            results.get(f"{name}/{seed}", attacked, file, images, labels)
+            results.get(f"{name}/{seed}", attacked, file, images, labels, PAPER_THREAT)
     print(comparison_table(results.known), end="")
 
 

@@ -21,10 +21,10 @@ from gbn_keras.export.writing import export_as
 from gbn_keras.rewriting import float32_rules, rewrite
 from training import folders
 from training.cluster import Cluster
-from training.data import Data, Split, hold_out, left_out_table, stratified_sample
+from training.data import Data, Split, left_out_table, stratified_sample
 from training.recipes import Recipe, from_toml, to_toml
 from training.reporting.assessment import Assessment
-from training.run_data import data_of
+from training.run_data import data_of, held_out
 from training.runs import assembly, checkpoints
 from training.runs.announcement import describe_forecast, describe_model
 from training.runs.budget import Forecast, examples_left
@@ -56,7 +56,7 @@ def run_pipeline(
         to_build = recipe.model_copy(update=layers_only) if has_begun else recipe
         start = assembly.starting_model(to_build)
         data = data or data_of(recipe, start, cluster)
-        train_on, validation = _held_out(data, recipe)
+        train_on, validation = held_out(data, recipe)
         classifier = assembly.make_classifier(to_build, method, data, start)
     trial_shape = None if start is None else data.image_shape
     if recipe.precision == "auto":
@@ -145,18 +145,6 @@ def run_pipeline(
 def metadata_for(recipe: Recipe, data: Data) -> Metadata:
     described = data.class_names, recipe.radii, data.resize_rule, data.image_shape
     return Metadata(*described, bit_depth=data.bit_depth)
-
-
-def _held_out(data: Data, recipe: Recipe) -> tuple[Split, Split]:
-    """The images to train on, and those to validate on."""
-    different = data.train.count_different()
-    count = min(recipe.validation_examples, max(different // 10, 1))
-    rest, validation = hold_out(data.train, count, recipe.seed)
-    if not len(rest) or not len(validation) or not len(data.test):
-        raise InputError(
-            f"{recipe.data} has too few different images to train, validate and test. Add more."
-        )
-    return rest, validation
 
 
 def _sample(split: Split, recipe: Recipe) -> Split:

@@ -1,0 +1,44 @@
+"""Attacks the validation images of finished runs with `standard`, and prints their table.
+
+    python -m benchmarks.methods.validated RUN...
+
+It may choose between the runs, since it reads no test image. Each needs a method of its own.
+"""
+
+import argparse
+import hashlib
+from pathlib import Path
+
+import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
+
+from benchmarks.manual.comparison_table import comparison_table
+from benchmarks.measurements import Results, suite_versions
+from benchmarks.methods.attack import attacked
+from training.cluster import Cluster
+from training.run_data import data_of, held_out
+from training.runs.assembly import keras_model
+from training.runs.folder import stored_recipe
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--results", type=Path, default=Path("runs/validated.json"))
+    arguments = parser.parse_args()
+    recipes = {folder: stored_recipe(folder) for folder in arguments.runs}
+    if len({each.method for each in recipes.values()}) < len(recipes):
+        parser.error("Two of the runs have the same method.")
+    for folder, recipe in recipes.items():
+        _, held = held_out(data_of(recipe, keras_model(folder), Cluster()), recipe)
+        images, labels = held.images(slice(None)), held.labels
+        # The table pairs the images, so the results refuse a run that held out others.
+        digest = hashlib.sha256(images.tobytes()).hexdigest()[:16]
+        settings = {"images": digest, "radii": recipe.radii, "suites": suite_versions("standard")}
+        results = Results(arguments.results, settings)
+        name, threat = f"{recipe.method}/{recipe.seed}", gbn.ThreatModel(**recipe.radii)
+        results.get(name, attacked, folder / "model.keras", images, labels, threat)
+    print(comparison_table(results.known), end="")
+
+
+if __name__ == "__main__":
+    main()
