@@ -147,9 +147,13 @@ def _model(seen: Observations, is_digit: bool, keys: Keys) -> Keys:
     stages = keys.get("stages", STAGES[seen.has_gpu])
     weights = _start(seen, stages, keys["method"])
     backbone = {"model": "resnet18", "stages": stages, "weights": weights}
-    # At half the side, half the stride costs what a photo of the full side does.
-    keeps_detail = 4 * height * width <= SIDE[False] ** 2
-    return backbone | ({"stem_stride": 2} if keeps_detail else {})
+    return backbone | ({"stem_stride": 2} if _are_small(seen) else {})
+
+
+def _are_small(seen: Observations) -> bool:
+    """At half the side, half the stride costs what a photo of the full side does."""
+    height, width = seen.images.shape[1:3]
+    return 4 * height * width <= SIDE[False] ** 2
 
 
 def _start(seen: Observations, stages: int, method: str) -> str:
@@ -185,6 +189,9 @@ def _optimization(seen: Observations, keys: Keys) -> Keys:
         return chosen | SGD
     if is_large:
         return chosen | ADAM["digits"]
+    # On CIFAR-10, Muon is ahead of Adam from trained weights. It was not tried from nothing.
+    if _are_small(seen) and keys.get("weights") in (ROBUST_WEIGHTS, "imagenet"):
+        chosen["optimizer"] = "muon"
     decay = min(max(DECAY_AN_EPOCH / steps, ADAM["photos"]["weight_decay"]), MOST_DECAY)
     return chosen | ADAM["photos"] | {"weight_decay": round(decay, 2)}
 

@@ -72,6 +72,21 @@ def test_small_photos_get_a_stem_that_keeps_their_detail(tmp_path, side, stride,
 
 
 @pytest.mark.parametrize(
+    ("side", "flags", "optimizer"),
+    [
+        (32, {}, "muon"),
+        (32, {"weights": "imagenet"}, "muon"),
+        (33, {}, "adam"),
+        (32, {"weights": "none"}, "adam"),
+        (32, {"optimizer": "adam"}, "adam"),
+        (32, {"method": "certified"}, "adam"),
+    ],
+)
+def test_small_photos_train_with_muon_from_trained_weights(tmp_path, side, flags, optimizer):
+    assert choice(folder_of(tmp_path, (side, side, 3)), **flags).optimizer == optimizer
+
+
+@pytest.mark.parametrize(
     ("flags", "weights"),
     [
         ({}, "tiny-imagenet"),
