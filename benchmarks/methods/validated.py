@@ -2,11 +2,10 @@
 
     python -m benchmarks.methods.validated RUN...
 
-It may choose between the runs, since it reads no test image. Each needs a method of its own.
+It may choose between the runs, since it attacks no test image. Each needs a method of its own.
 """
 
 import argparse
-import hashlib
 from pathlib import Path
 
 import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
@@ -15,6 +14,7 @@ from benchmarks.manual.comparison_table import comparison_table
 from benchmarks.measurements import Results, suite_versions
 from benchmarks.methods.attack import attacked
 from training.cluster import Cluster
+from training.data import digest
 from training.run_data import data_of, held_out
 from training.runs.assembly import keras_model
 from training.runs.folder import stored_recipe
@@ -28,12 +28,12 @@ def main() -> None:
     recipes = {folder: stored_recipe(folder) for folder in arguments.runs}
     if len({each.method for each in recipes.values()}) < len(recipes):
         parser.error("Two of the runs have the same method.")
+    suites = suite_versions("standard")
     for folder, recipe in recipes.items():
         _, held = held_out(data_of(recipe, keras_model(folder), Cluster()), recipe)
         images, labels = held.images(slice(None)), held.labels
         # The table pairs the images, so the results refuse a run that held out others.
-        digest = hashlib.sha256(images.tobytes()).hexdigest()[:16]
-        settings = {"images": digest, "radii": recipe.radii, "suites": suite_versions("standard")}
+        settings = {"images": digest(held), "radii": recipe.radii, "suites": suites}
         results = Results(arguments.results, settings)
         name, threat = f"{recipe.method}/{recipe.seed}", gbn.ThreatModel(**recipe.radii)
         results.get(name, attacked, folder / "model.keras", images, labels, threat)
