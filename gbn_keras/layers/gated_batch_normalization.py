@@ -158,8 +158,8 @@ class GatedBatchNormalization(keras.Layer):
             weights = route.remix(weights, softmax(logits))
             # A domain with no example, or a single value, would blow up those of other domains.
             has_spread = ops.greater(variance, 0)
-            mean = ops.where(has_spread, mean, self.moving_mean)
-            variance = ops.where(has_spread, variance, self.moving_variance)
+            mean = ops.where(has_spread, mean, self.moving_mean.value)
+            variance = ops.where(has_spread, variance, self.moving_variance.value)
         scale, shift = self.branch_factors(mean, variance)
         # Equation 3 is linear in the gate, so the factors are mixed and not the outputs.
         return ops.matmul(weights, scale), ops.matmul(weights, shift)
