@@ -107,13 +107,13 @@ def test_kept_weights_are_attacked_once(tmp_path, monkeypatch, capsys):
         (tmp_path / "a-method-0.keras").write_text("This can no longer be opened.")
 
 
-def test_the_gated_and_the_plain_copy_differ_only_in_their_gates_and_their_length():
+def test_the_gated_and_the_plain_copy_differ_only_in_their_gates():
     plain, gated = (
         each.model_dump()
         for each in sweep_runs(read_recipe(ROOT / "benchmarks/methods/cifar10-gates.toml")).values()
     )
     differing = {key for key in plain if plain[key] != gated[key]}
-    assert differing == {"method", "gates", "gated_layers", "epochs", "schedule"}
+    assert differing == {"method", "gates", "gated_layers"}
     shipped = read_recipe("pretrained-cifar10").method_options
     assert plain["method_options"] == shipped | {"clean_share": 0.05}
 
