@@ -1,6 +1,7 @@
 """The benchmark that compares the methods treats them alike."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ import gbn_keras as gbn
 from benchmarks.manual.comparison_table import comparison_table
 from benchmarks.measurements import Results
 from benchmarks.methods import attack, train, validated
+from gbn_core.locating import pretrained_file
 from tests.commands.tools import write_project
 from tests.helpers import ROOT, batch
 from tests.linear import linear_problem
@@ -18,6 +20,7 @@ from training.recipes import Recipe, read_recipe, sweep_runs
 from training.reporting.pairing import paired
 from training.runs import pipeline
 from training.runs.assembly import make_method
+from training.runs.folder import store_recipe
 
 
 @pytest.fixture(autouse=True)
@@ -116,6 +119,24 @@ def test_the_gated_and_the_plain_copy_differ_only_in_their_gates():
     assert differing == {"method", "gates", "gated_layers"}
     shipped = read_recipe("pretrained-cifar10").method_options
     assert plain["method_options"] == shipped | {"clean_share": 0.05}
+
+
+def test_the_pretrained_start_of_two_runs_is_attacked_once_beside_them(tmp_path, monkeypatch):
+    start, files = pretrained_file("mnist"), []
+
+    def attacked(file, images, labels, threat):
+        files.append(file)
+        return {"clean": 1, "survives": {"linf": "1" * len(labels)}}
+
+    monkeypatch.setattr(validated, "attacked", attacked)
+    runs = tmp_path / "fast", tmp_path / "gbn-fast"
+    for folder in runs:
+        folder.mkdir()
+        shutil.copy(start, folder / "model.keras")
+        keys = {"data": "mnist-sample", "model": "pretrained:mnist", "linf": 0.3}
+        store_recipe(folder, Recipe(method=folder.name, **keys))
+    run(validated, monkeypatch, *runs, "--results", tmp_path / "results.json")
+    assert files == [runs[0] / "model.keras", start, runs[1] / "model.keras"]
 
 
 @pytest.mark.slow
