@@ -78,6 +78,23 @@ def test_l1_steps_go_on_only_while_an_image_is_right(lead, l1_radii, count):
             np.testing.assert_allclose(sizes[domains == THREAT.domain(norm)], expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_dense_l1_steps_follow_the_gradient_less_a_threshold(steps):
+    """That is the projection onto an l1 ball (Duchi et al., 2008), away from the box's faces."""
+    method = Fast(noise=0, reach=0.5, l1_steps=steps, dense_l1=True)
+    images, found, domains, slope = linear_case(method, lead=10)
+    rows = domains == THREAT.domain("l1")
+    np.testing.assert_allclose(lengths("l1", found[rows], images[rows]), THREAT.l1, rtol=1e-3)
+    for change in (found - images)[rows]:
+        moved, size = change != 0, np.abs(slope)
+        assert (change * slope >= 0).all()
+        gain, offset = np.polyfit(size[moved], np.abs(change[moved]), 1)
+        np.testing.assert_allclose(np.abs(change), np.maximum(gain * size + offset, 0), atol=1e-4)
+        if steps == 1:
+            spike = (gain * np.linalg.norm(slope)) ** 2 / THREAT.l1
+            assert 0.099 < spike < 1.001
+
+
 @pytest.mark.parametrize("count", [1, 7, 64])
 def test_the_midpoint_step_follows_the_gradient_halfway_along_the_first(count):
     waves = layers.Lambda(lambda pixels: ops.sin(150 * pixels))

@@ -16,7 +16,7 @@ from gbn_keras.backend import Tensor
 from gbn_keras.methods.base import Examples, Method
 from gbn_keras.methods.random_branch import check_random_share, random_branches
 from gbn_keras.methods.step import Step
-from gbn_keras.threat import L1, NORMS, Norm, ThreatModel
+from gbn_keras.threat import L1, L2, NORMS, Norm, ThreatModel
 
 # Of the attacked images. The l1 and linf balls together nearly cover the l2 ball.
 NORM_WEIGHTS = {"l1": 3, "l2": 1, "linf": 3}
@@ -24,6 +24,8 @@ NORM_WEIGHTS = {"l1": 3, "l2": 1, "linf": 3}
 SPIKE_RANGE = 10
 # Several l1 steps together go at most this many times as far as a single one.
 LONGEST_L1_PATH = 2.4
+# The ball that holds dense l1 steps, in multiples of `reach`.
+DENSE_L1_BALL = 2
 
 
 class Draw(NamedTuple):
@@ -54,8 +56,12 @@ class Fast(Method):
             is given.
         l1_steps: The most steps in l1. Together they go up to 2.4 times `reach`.
         highest_spike: An l1 step moves each of its pixels by a tenth of this up to all of it.
+            A dense step is as long, in l2, as such spikes would be.
         midpoint: Whether the linf step is taken again, along the gradient at its own middle. That
             costs those images a second gradient, and is harder to foil.
+        dense_l1: Whether an l1 step follows the whole gradient, and is projected onto a ball of 2
+            times `reach` around the noisy image (as in Fast-EG-l1, Jiang et al., 2023). Otherwise
+            it moves only the steepest pixels, which a long run learns to foil.
     """
 
     noise: float = 1.0
@@ -65,6 +71,7 @@ class Fast(Method):
     l1_steps: int = 3
     highest_spike: float = 1.0
     midpoint: bool = False
+    dense_l1: bool = False
 
     can_collapse = True
 
@@ -104,21 +111,43 @@ class Fast(Method):
         gradient = step.value_and_grad(start, step.labels, route).gradient
         lengths = {norm: self._step_size(norm) * each.radius for norm, each in problems.items()}
         points = each_in_its_norm(
-            [_stepped(NORMS[norm], start, gradient, lengths[norm], draw.spike) for norm in lengths]
+            [
+                self._moved(norm, start, start, gradient, length, draw.spike)
+                for norm, length in lengths.items()
+            ]
         )
         if "l1" in lengths and self.l1_steps > 1:
-            points = self._further_in_l1(step, points, domains, route, lengths["l1"], draw.spike)
+            points = self._further_in_l1(
+                step, start, points, domains, route, lengths["l1"], draw.spike
+            )
         if "linf" in lengths and self.midpoint:
             points = self._again_in_linf(step, start, points, domains, route, lengths["linf"])
         return {"mixed": Examples(step.as_images(points), domains)}
 
     def _step_size(self, norm: str) -> float:
         """In radii."""
-        return self.reach * (min(LONGEST_L1_PATH / self.l1_steps, 1) if norm == "l1" else 1)
+        if norm != "l1":
+            return self.reach
+        sparse = min(LONGEST_L1_PATH / self.l1_steps, 1)
+        return self.reach * (DENSE_L1_BALL if self.dense_l1 else sparse)
+
+    def _moved(
+        self,
+        norm: str,
+        start: Tensor,
+        point: Tensor,
+        gradient: Tensor,
+        length: Tensor,
+        spike: Tensor,
+    ) -> Tensor:
+        if norm == "l1" and self.dense_l1:
+            return _densely_stepped(start, point, gradient, length, spike)
+        return _stepped(NORMS[norm], point, gradient, length, spike)
 
     def _further_in_l1(
         self,
         step: Step,
+        start: Tensor,
         points: Tensor,
         domains: Tensor,
         route: Tensor | None,
@@ -127,14 +156,15 @@ class Fast(Method):
     ) -> Tensor:
         """The other l1 steps, which spend gradients on that norm's rows alone."""
         rows, is_own = self._rows(step, domains, "l1")
-        moved, labels, length, spike = (
-            ops.take(each, rows, axis=0) for each in (points, step.labels, length, spike)
+        start, moved, labels, length, spike = (
+            ops.take(each, rows, axis=0) for each in (start, points, step.labels, length, spike)
         )
         route = None if route is None else ops.take(route, rows)
         for _ in range(self.l1_steps - 1):
             result = step.value_and_grad(moved, labels, route)
             goes_on = ops.logical_and(is_right(result.logits, labels)[:, None] > 0, is_own)
-            moved = ops.where(goes_on, _stepped(L1, moved, result.gradient, length, spike), moved)
+            further = self._moved("l1", start, moved, result.gradient, length, spike)
+            moved = ops.where(goes_on, further, moved)
         return ops.scatter_update(points, rows[:, None], moved)
 
     def _again_in_linf(
@@ -243,3 +273,12 @@ def _stepped(
 ) -> Tensor:
     spread = ops.maximum(length / spike, 1.0)
     return ops.clip(start + length * norm.direction(gradient, start, spread), 0.0, 1.0)
+
+
+@backend.fused
+def _densely_stepped(
+    center: Tensor, point: Tensor, gradient: Tensor, ball: Tensor, spike: Tensor
+) -> Tensor:
+    """The step is as long in l2 as the spikes that would fill the ball."""
+    moved = point + ops.sqrt(ball * spike) * L2.direction(gradient, point, ball)
+    return L1.project(moved, center, ball)
