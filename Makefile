@@ -21,8 +21,7 @@ test-slow: $(STAMP)-test $(STAMP)-torch
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 test-jax: .venv-jax/installed
-	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest tests/on_jax tests/test_lag.py \
-		tests/test_weight_perturbation.py --basetemp=.venv-jax/results
+	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest tests/on_jax tests/test_lag.py --basetemp=.venv-jax/results
 	$(MAKE) test ARGS="-n 0 tests/test_from_jax.py"
 
 # The tests, on the lowest version that pyproject.toml allows of each dependency.

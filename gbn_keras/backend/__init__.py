@@ -42,7 +42,6 @@ true_float32 = _chosen.true_float32
 uniform = _chosen.uniform
 uses_cpu_kernels = _chosen.uses_cpu_kernels
 weight_gradients = _chosen.weight_gradients
-weight_gradients_at = _chosen.weight_gradients_at
 while_loop = _chosen.while_loop
 xla_compiles = _chosen.xla_compiles
 

@@ -57,24 +57,6 @@ def input_gradient(function: Function, inputs: Any) -> tuple[Any, Any]:
 def weight_gradients(
     function: Function, weights: Sequence[keras.Variable], others: Sequence[keras.Variable]
 ) -> tuple[Any, Any]:
-    gradients, (extra, updated) = _differentiated(function, weights, others)(_values(weights))
-    for variable, value in zip(others, updated, strict=True):
-        variable.assign(value)
-    return gradients, extra
-
-
-def weight_gradients_at(
-    function: Function,
-    weights: Sequence[keras.Variable],
-    others: Sequence[keras.Variable],
-    values: Sequence[jax.Array],
-) -> Any:
-    return _differentiated(function, weights, others)(values)[0]
-
-
-def _differentiated(
-    function: Function, weights: Sequence[keras.Variable], others: Sequence[keras.Variable]
-) -> Function:
     fixed = list(zip(others, _values(others), strict=True))
 
     def pure(values: list[jax.Array]) -> tuple[jax.Array, Any]:
@@ -83,7 +65,10 @@ def _differentiated(
             loss, extra = function()
             return loss, (extra, _values(others))
 
-    return jax.grad(pure, has_aux=True)
+    gradients, (extra, updated) = jax.grad(pure, has_aux=True)(_values(weights))
+    for variable, value in zip(others, updated, strict=True):
+        variable.assign(value)
+    return gradients, extra
 
 
 def apply_gradients(

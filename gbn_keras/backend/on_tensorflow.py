@@ -133,28 +133,12 @@ def weight_gradients(
     """
     with tf.GradientTape() as tape:
         loss, extra = function()
-    return _gradients(tape, loss, [weight.value for weight in weights]), extra
-
-
-def weight_gradients_at(
-    function: Function,
-    weights: Sequence[keras.Variable],
-    others: Sequence[keras.Variable],
-    values: Sequence[tf.Tensor],
-) -> Any:
-    """As `weight_gradients`, as if the weights had these values. No variable changes."""
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(values)
-        with keras.StatelessScope(list(zip(weights, values, strict=True)), collect_losses=True):
-            loss, _ = function()
-    return _gradients(tape, loss, values)
-
-
-def _gradients(tape: tf.GradientTape, loss: tf.Tensor, values: Sequence[Any]) -> list[Any]:
+    values = [weight.value for weight in weights]
+    gradients = tape.gradient(loss, values)
     return [
         tf.zeros_like(value) if gradient is None else gradient
-        for gradient, value in zip(tape.gradient(loss, values), values, strict=True)
-    ]
+        for gradient, value in zip(gradients, values, strict=True)
+    ], extra
 
 
 def apply_gradients(

@@ -107,15 +107,7 @@ def _update(model: Any, step: Step, loss_and_extra: Callable[[], Any]) -> tuple[
     weights = model.classifier.trainable_weights
     others = [*model.classifier.non_trainable_variables, *model.optimizer.variables]
     statistics = [(each, ops.copy(each)) for each in _unguarded_statistics(model)]
-    draws = step.draws
     gradients, results = backend.weight_gradients(scaled_loss, weights, others)
-    if size := model.method.weight_perturbation:
-        step.draws = draws  # The second pass takes the same random branches.
-        worse = [
-            _perturbed(weight, gradient, size)
-            for weight, gradient in zip(weights, step.usable(gradients), strict=True)
-        ]
-        gradients = backend.weight_gradients_at(scaled_loss, weights, others, worse)
     backend.apply_gradients(model.optimizer, step.usable(gradients), weights)
     for variable, before in statistics:
         variable.assign(ops.where(ops.isfinite(variable), ops.copy(variable), before))
@@ -124,16 +116,6 @@ def _update(model: Any, step: Step, loss_and_extra: Callable[[], Any]) -> tuple[
         model.average.update()
     model.clock.step.assign_add(1)
     return results
-
-
-def _perturbed(weight: keras.Variable, gradient: Tensor, size: float) -> Tensor:
-    """A kernel, moved up the loss by `size` times its own norm. Other weights stay."""
-    value = ops.copy(weight)
-    if len(weight.shape) < 2:
-        return value
-    ascent = backend.sum_over_replicas(ops.convert_to_tensor(gradient))
-    length, slope = (ops.sqrt(ops.sum(ops.square(each))) for each in (value, ascent))
-    return value + ops.divide_no_nan(size * length, slope) * ascent
 
 
 def validate(model: Any, data: Any) -> dict[str, Tensor]:

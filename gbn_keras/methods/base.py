@@ -61,9 +61,6 @@ class Method(ABC):
         patience: The stalled epochs after which `"plateau"` drops the rate.
         averaging: If above 0, the decay of a moving average of the weights. The average is what
             is validated and what the classifier ends with.
-        weight_perturbation: If above 0, each gradient is taken at worse weights, with every kernel
-            moved up the loss by this share of its norm (AWP, Wu et al., 2020). It counters robust
-            overfitting, and costs a second training pass.
         keep_best: Whether the classifier ends as it was at its best validation union accuracy.
         balance: Whether unequal classes are drawn equally often, and the rarer ones must lead by a
             margin. It needs the labels as an array.
@@ -82,7 +79,6 @@ class Method(ABC):
     schedule: Schedule = "constant"
     patience: int = 5
     averaging: float = 0.0
-    weight_perturbation: float = 0.0
     keep_best: bool = False
     balance: bool = False
     tied_share: float = 0.0
@@ -116,8 +112,6 @@ class Method(ABC):
             raise InputError("`early_stop` is an option of PGD. Leave it out with another attack.")
         if not 0 <= self.averaging < 1:
             raise InputError(f"`averaging` is a decay from 0 up to 1; got {self.averaging}.")
-        if not 0 <= (size := self.weight_perturbation) < 1:
-            raise InputError(f"`weight_perturbation` is a share from 0 up to 1; got {size}.")
         if not 0 <= self.tied_share <= 1:
             raise InputError(f"`tied_share` is a share from 0 to 1; got {self.tied_share}.")
         for field in dataclasses.fields(self):

@@ -30,10 +30,10 @@ def assert_mirrored(model):
         assert np.isfinite(first).all() and (first.numpy() == second.numpy()).all(), weight.path
 
 
-def a_synchronized_step_equals_one_device(**options):
+def a_synchronized_step_equals_one_device():
     def trained(strategy):
         with strategy.scope():
-            model = compiled(gated_net(synchronized=True), FixedBatch(**options))
+            model = compiled(gated_net(synchronized=True), FixedBatch())
         # The last batch is one example, so one replica's share is empty.
         logs = model.fit(*batch(9), batch_size=8, shuffle=False, verbose=0).history
         return model, logs
@@ -124,7 +124,6 @@ if __name__ == "__main__":
     # Two strategies in one process would mix up their collectives.
     if sys.argv[1] == "fit":
         a_synchronized_step_equals_one_device()
-        a_synchronized_step_equals_one_device(weight_perturbation=0.1)
         statistics_stay_equal_and_finite()
         lagging_statistics_are_renewed_on_both()
         replicas_draw_different_noise()

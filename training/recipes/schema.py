@@ -131,7 +131,6 @@ class Recipe(BaseModel):
     schedule: ScheduleName | list[list[float]] = "constant"
     patience: Count = 5
     averaging: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    weight_perturbation: Annotated[float, Field(ge=0, lt=1)] = 0.0
     keep_best: bool = False
     tied_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     method_options: dict[str, bool | int | float | str] = {}
