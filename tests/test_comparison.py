@@ -117,7 +117,9 @@ def test_the_gated_and_the_plain_copy_differ_only_in_their_gates():
     )
     differing = {key for key in plain if plain[key] != gated[key]}
     assert differing == {"method", "gates", "gated_layers"}
-    assert plain["method_options"]["dense_l1"]
+    shipped = read_recipe("pretrained-cifar10").method_options
+    del shipped["highest_spike"]  # Dense steps take its default.
+    assert plain["method_options"] == shipped | {"clean_share": 0.05, "dense_l1": True}
 
 
 def test_the_pretrained_start_of_two_runs_is_attacked_once_beside_them(tmp_path, monkeypatch):
