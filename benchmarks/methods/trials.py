@@ -38,7 +38,7 @@ def trial(
 
 
 def _train(classifier: keras.Model, recipe: Recipe, train: Split, steps: int) -> None:
-    options = recipe.model_dump(include={"seed", "crop", "flip", "balance"})
+    options = recipe.model_dump(include={"seed", "crop", "flip", "erase", "balance"})
     of_epoch = functools.partial(batches, train, recipe.batch_size, **options)
     stream = (
         batch

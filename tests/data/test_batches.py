@@ -39,7 +39,7 @@ def test_start_gives_the_tail_and_reads_nothing_else():
         seen.extend(positions)
         return IMAGES[positions]
 
-    settings = {"seed": 3, "epoch": 2, "crop": 2, "flip": True}
+    settings = {"seed": 3, "epoch": 2, "crop": 2, "flip": True, "erase": 0.5}
     images, labels = joined(batches(SPLIT, 50, **settings))
     tail_images, tail_labels = joined(batches(replace(SPLIT, read=read), 50, start=3, **settings))
     np.testing.assert_array_equal(tail_images, images[150:])
@@ -56,6 +56,23 @@ def test_augmentation_draws_every_shift_and_mirror_and_nothing_else():
     copies = SPLIT.take([0] * 300)
     images, _ = joined(batches(copies, 10, seed=0, epoch=0, crop=1, flip=True))
     assert {x.tobytes() for x in images} == {x.tobytes() for x in [*shifts, *np.flip(shifts, 2)]}
+
+
+@pytest.mark.parametrize("share", [0.25, 1.0])
+def test_erasing_blackens_one_rectangle_in_its_share_of_the_images(share):
+    white = np.full((1000, 40, 60, 3), 255, np.uint8)
+    split = Split(white.__getitem__, np.arange(1000), np.zeros(1000, np.int32), white.shape[1:])
+    images, _ = joined(batches(split, 100, seed=0, epoch=0, erase=share))
+    black = images[..., 0] == 0
+    rows, columns = black.any(axis=2), black.any(axis=1)
+    assert images.dtype == np.float32
+    assert np.all(images == 1 - (rows[:, :, None] & columns[:, None])[..., None])
+    for lines in (rows, columns):
+        assert np.diff(lines, prepend=False, append=False).sum(axis=1).max() == 2
+        assert lines.any(axis=0).all()
+    areas = black.mean(axis=(1, 2))
+    assert np.mean(areas > 0) == pytest.approx(share, abs=0.04)
+    assert areas[areas > 0].mean() == pytest.approx((0.02 + 0.33) / 2, abs=0.02)
 
 
 def test_damage_found_mid_epoch_is_named(tmp_path, monkeypatch):

@@ -93,6 +93,7 @@ class Recipe(BaseModel):
     data_rules: Literal[1, 2] = 2
     balance: bool = False
     crop: Annotated[int, Field(ge=0)] = 0
+    erase: Annotated[float, Field(ge=0, le=1)] = 0.0
     flip: bool = False
 
     model: str = "lenet"

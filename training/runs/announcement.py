@@ -27,6 +27,8 @@ def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> s
         f"{recipe.epochs} epoch(s) in batches of {recipe.batch_size}; {recipe.optimizer} at "
         f"{recipe.learning_rate:g}, {recipe.schedule}; {shifts}, and {mirroring}.",
     ]
+    if recipe.erase:
+        lines.append(f"A random rectangle is erased in {recipe.erase:.0%} of the images.")
     if recipe.weights == ROBUST_WEIGHTS:
         lines.append(
             "The starting weights were trained on Tiny-ImageNet, whose images are for research "

@@ -109,6 +109,7 @@ class Loop:
             epoch=epoch,
             start=start,
             crop=recipe.crop,
+            erase=recipe.erase,
             flip=recipe.flip,
             balance=recipe.balance,
         )
