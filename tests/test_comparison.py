@@ -1,7 +1,6 @@
 """The benchmark that compares the methods treats them alike."""
 
 import json
-import shutil
 import sys
 
 import numpy as np
@@ -11,16 +10,15 @@ import gbn_keras as gbn
 from benchmarks.manual.comparison_table import comparison_table
 from benchmarks.measurements import Results
 from benchmarks.methods import attack, train, validated
-from gbn_core.locating import pretrained_file
 from tests.commands.tools import write_project
-from tests.helpers import ROOT, batch
+from tests.helpers import batch
 from tests.linear import linear_problem
 from training import run as train_command
-from training.recipes import Recipe, read_recipe, sweep_runs
+from training.recipes import Recipe, read_recipe
 from training.reporting.pairing import paired
 from training.runs import pipeline
 from training.runs.assembly import make_method
-from training.runs.folder import store_recipe
+from training.runs.folder import recipe_for
 
 
 @pytest.fixture(autouse=True)
@@ -110,34 +108,16 @@ def test_kept_weights_are_attacked_once(tmp_path, monkeypatch, capsys):
         (tmp_path / "a-method-0.keras").write_text("This can no longer be opened.")
 
 
-def test_the_gated_and_the_plain_copy_differ_only_in_their_gates():
+def test_the_gated_and_the_plain_copy_differ_only_in_their_gates(tmp_path):
     plain, gated = (
-        each.model_dump()
-        for each in sweep_runs(read_recipe(ROOT / "benchmarks/methods/cifar10-gates.toml")).values()
+        recipe_for(tmp_path, "pretrained-cifar10", {"method": method}).model_dump()
+        for method in ("fast", "gbn-fast")
     )
     differing = {key for key in plain if plain[key] != gated[key]}
     assert differing == {"method", "gates", "gated_layers"}
-    shipped = read_recipe("pretrained-cifar10").method_options
-    del shipped["highest_spike"]  # Dense steps take its default.
-    assert plain["method_options"] == shipped | {"clean_share": 0.05, "dense_l1": True}
-
-
-def test_the_pretrained_start_of_two_runs_is_attacked_once_beside_them(tmp_path, monkeypatch):
-    start, files = pretrained_file("mnist"), []
-
-    def attacked(file, images, labels, threat):
-        files.append(file)
-        return {"clean": 1, "survives": {"linf": "1" * len(labels)}}
-
-    monkeypatch.setattr(validated, "attacked", attacked)
-    runs = tmp_path / "fast", tmp_path / "gbn-fast"
-    for folder in runs:
-        folder.mkdir()
-        shutil.copy(start, folder / "model.keras")
-        keys = {"data": "mnist-sample", "model": "pretrained:mnist", "linf": 0.3}
-        store_recipe(folder, Recipe(method=folder.name, **keys))
-    run(validated, monkeypatch, *runs, "--results", tmp_path / "results.json")
-    assert files == [runs[0] / "model.keras", start, runs[1] / "model.keras"]
+    before = read_recipe("pretrained-cifar10-late").method_options
+    del before["highest_spike"]  # Dense steps take its default.
+    assert plain["method_options"] == before | {"clean_share": 0.05, "dense_l1": True}
 
 
 @pytest.mark.slow

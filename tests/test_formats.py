@@ -116,6 +116,8 @@ def test_a_run_from_the_first_cifar10_model_goes_on_with_that_models_layers(tmp_
     recipe = recipe_for(tmp_path, None, flags)
     start = load_model(model_to_resume_with(recipe.model))
     assert start.function.count_params() == 2_791_917  # As that model's card said.
+    # Today's model has as many weights, but no pooling in its stem.
+    assert any(isinstance(layer, keras.layers.MaxPooling2D) for layer in start.function.layers)
     assert start.metadata.class_names[0] == "airplane"
     with pytest.raises(gbn.InputError, match=r"5935fd8:\S+/cifar10\.keras > cifar10-1\.keras"):
         assembly.starting_model(recipe)

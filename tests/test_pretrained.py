@@ -40,8 +40,9 @@ def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most
     assert f"{gbn.models.pretrained(name).count_params():,} weights" in card
 
 
-def test_the_digit_model_is_gated():
-    assert gated_layers(gbn.models.pretrained("mnist"))
+@pytest.mark.parametrize("name", ["mnist", "cifar10"])
+def test_the_model_is_gated(name):
+    assert gated_layers(gbn.models.pretrained(name))
 
 
 def test_the_cifar10_model_names_its_classes():

@@ -3,7 +3,6 @@
     python -m benchmarks.methods.validated RUN...
 
 It may choose between the runs, since it attacks no test image. Each needs a method of its own.
-A pretrained model that they start from gets a row too.
 """
 
 import argparse
@@ -14,7 +13,6 @@ import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
 from benchmarks.manual.comparison_table import comparison_table
 from benchmarks.measurements import Results, suite_versions
 from benchmarks.methods.attack import attacked
-from gbn_core.locating import is_pretrained, locate_model
 from training.cluster import Cluster
 from training.data import digest
 from training.run_data import data_of, held_out
@@ -38,11 +36,8 @@ def main() -> None:
         settings = {"images": digest(held), "radii": recipe.radii, "suites": suites}
         results = Results(arguments.results, settings)
         threat = gbn.ThreatModel(**recipe.radii)
-        files = {recipe.method: folder / "model.keras"}
-        if is_pretrained(recipe.model):
-            files[recipe.model] = locate_model(recipe.model)[1]
-        for name, file in files.items():
-            results.get(f"{name}/{recipe.seed}", attacked, file, images, labels, threat)
+        name = f"{recipe.method}/{recipe.seed}"
+        results.get(name, attacked, folder / "model.keras", images, labels, threat)
     print(comparison_table(results.known), end="")
 
 
