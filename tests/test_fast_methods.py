@@ -95,6 +95,18 @@ def test_dense_l1_steps_follow_the_gradient_less_a_threshold(steps):
             assert 0.099 < spike < 1.001
 
 
+@pytest.mark.parametrize("dense_l1", [False, True])
+def test_the_collapse_guard_watches_the_kind_of_l1_step_that_is_trained_on(dense_l1):
+    model = keras.Sequential([keras.Input(SHAPE), layers.Flatten(), layers.Dense(2)])
+    images, method = np.full((8, *SHAPE), 0.5, "float32"), Fast(dense_l1=dense_l1)
+    step = make_step(compiled(model, method, THREAT), (images, np.zeros(8, "int32")), 0)
+    found = np.array(method.one_step_examples(step)[0])
+    assert (lengths("l1", found, images) <= 1.001 * THREAT.l1).all()
+    for change in np.abs(found - images):
+        # Spikes have one height, but for the last. Dense steps are as varied as the gradient.
+        assert (len(np.unique(change[change > 0].round(5))) > 2) == dense_l1
+
+
 @pytest.mark.parametrize("count", [1, 7, 64])
 def test_the_midpoint_step_follows_the_gradient_halfway_along_the_first(count):
     waves = layers.Lambda(lambda pixels: ops.sin(150 * pixels))

@@ -109,7 +109,7 @@ class Fast(Method):
         )
         route = self.route(step, domains)
         gradient = step.value_and_grad(start, step.labels, route).gradient
-        lengths = {norm: self._step_size(norm) * each.radius for norm, each in problems.items()}
+        lengths = {norm: self._length(norm) * each.radius for norm, each in problems.items()}
         points = each_in_its_norm(
             [
                 self._moved(norm, start, start, gradient, length, draw.spike)
@@ -124,8 +124,8 @@ class Fast(Method):
             points = self._again_in_linf(step, start, points, domains, route, lengths["linf"])
         return {"mixed": Examples(step.as_images(points), domains)}
 
-    def _step_size(self, norm: str) -> float:
-        """In radii."""
+    def _length(self, norm: str) -> float:
+        """In radii: that of one step, or of the ball that holds the dense ones."""
         if norm != "l1":
             return self.reach
         sparse = min(LONGEST_L1_PATH / self.l1_steps, 1)
@@ -198,8 +198,10 @@ class Fast(Method):
         flat = ops.reshape(step.images, (-1, step.pixels))
         gradient = step.value_and_grad(flat, step.labels).gradient
         return [
-            step.as_images(_stepped(NORMS[norm], problem.images, gradient, problem.radius, spike))
-            for norm, problem in zip(step.threat.norms, problems, strict=True)
+            step.as_images(
+                self._moved(norm, each.images, each.images, gradient, each.radius, spike)
+            )
+            for norm, each in zip(step.threat.norms, problems, strict=True)
         ]
 
     def route(self, step: Step, domains: Tensor) -> Tensor | None:

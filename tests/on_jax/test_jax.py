@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 
 import gbn_keras as gbn
+from gbn_keras.methods import Fast
 from tests.helpers import (
     SHAPE,
     FixedBatch,
@@ -20,6 +21,8 @@ from tests.helpers import (
     switch_model,
 )
 from tests.linear import linear_problem
+from training.recipes import Recipe
+from training.runs.assembly import make_optimizer
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="run by `make test-jax`")
 
@@ -52,6 +55,20 @@ def test_fit_lowers_the_validation_loss(name):
     ).history
     assert history["val_loss"][-1] < history["val_loss"][0]
     assert history["val_clean_accuracy"][-1] > 0.8
+
+
+def test_dense_l1_and_midpoint_steps_train_with_muon():
+    threat, method = gbn.ThreatModel(l1=0.3, linf=0.03), Fast(dense_l1=True, midpoint=True)
+    classifier = keras.Sequential(
+        [keras.Input(SHAPE), layers.Conv2D(4, 2), layers.Flatten(), layers.Dense(2)]
+    )
+    images, labels = batch(64, num_classes=2)
+    images = (images + labels.reshape(-1, 1, 1, 1)).astype("float32") / 2
+    model = gbn.AdversarialModel(classifier, threat, method)
+    model.compile(make_optimizer(Recipe(optimizer="muon", learning_rate=0.05)))
+    history = model.fit(images, labels, 16, 12, validation_data=(images, labels), verbose=0).history
+    assert history["val_loss"][-1] < history["val_loss"][0] / 2
+    assert history["val_union_accuracy"][-1] > 0.9
 
 
 def test_fit_learns_certificates():
