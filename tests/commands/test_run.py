@@ -413,3 +413,19 @@ def test_the_margins_are_those_of_the_sample_that_a_budget_leaves(tmp_path, monk
     [(margins, sizes)] = seen
     assert sizes.sum() == 50
     np.testing.assert_allclose(margins, 7 * (sizes**-0.25 - sizes.max() ** -0.25))
+
+
+def test_a_recipes_erasing_reaches_the_training_images(tmp_path, monkeypatch, capsys):
+    seen, of_epoch = [], Loop._batches
+
+    def watched(*arguments, **options):
+        for images, labels in of_epoch(*arguments, **options):
+            seen.extend(images)
+            yield images, labels
+
+    monkeypatch.setattr(Loop, "_batches", watched)
+    recipe = write_project(tmp_path, "erase = 1\nepochs = 1\n")
+    assert run.main([recipe, "--suite", "none", "--out", str(tmp_path / "run")]) == 0
+    assert "erased in 100% of the images" in capsys.readouterr().out
+    # Under 1% of the stored pixels are black.
+    assert 0.12 < np.mean(np.array(seen) == 0) < 0.25
