@@ -38,8 +38,7 @@ def trial(
 
 
 def _train(classifier: keras.Model, recipe: Recipe, train: Split, steps: int) -> None:
-    options = recipe.model_dump(include={"seed", "crop", "flip", "erase", "balance"})
-    of_epoch = functools.partial(batches, train, recipe.batch_size, **options)
+    of_epoch = functools.partial(batches, train, recipe.batch_size, **recipe.batch_options)
     stream = (
         batch
         for epoch in itertools.count()

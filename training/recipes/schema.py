@@ -220,6 +220,11 @@ class Recipe(BaseModel):
         radii.update(self.train_radii or {})
         return {norm: radius for norm, radius in radii.items() if norm in chosen}
 
+    @property
+    def batch_options(self) -> dict[str, Any]:
+        """The keys that order and augment the training images, as arguments of `batches`."""
+        return self.model_dump(include={"seed", "crop", "flip", "erase", "balance"})
+
     def with_steps_scaled_from(self, before: "Recipe") -> Self:
         """If only the radii have changed since `before`, the step sizes follow them."""
         if (

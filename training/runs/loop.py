@@ -103,15 +103,7 @@ class Loop:
     def _batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         recipe = self.recipe
         return batches(
-            self.train,
-            recipe.batch_size,
-            seed=recipe.seed,
-            epoch=epoch,
-            start=start,
-            crop=recipe.crop,
-            erase=recipe.erase,
-            flip=recipe.flip,
-            balance=recipe.balance,
+            self.train, recipe.batch_size, epoch=epoch, start=start, **recipe.batch_options
         )
 
     def _restore(self) -> checkpoints.Position:
