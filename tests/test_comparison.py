@@ -10,6 +10,7 @@ import gbn_keras as gbn
 from benchmarks.manual.comparison_table import comparison_table
 from benchmarks.measurements import Results
 from benchmarks.methods import attack, train, validated
+from gbn_keras.evaluation.executor import SerialExecutor
 from tests.commands.tools import write_project
 from tests.helpers import batch
 from tests.linear import linear_problem
@@ -128,7 +129,7 @@ def test_a_run_is_judged_on_the_images_that_it_validated_on(tmp_path, monkeypatc
         seen.append(validation.images(slice(None)))
         return loop(steps, recipe, train, validation, folder)
 
-    def attacked(file, images, labels, threat):
+    def attacked(file, images, labels, threat, record):
         seen.append(images)
         return {"clean": 1, "survives": {"linf": "1" * len(labels)}}
 
@@ -142,6 +143,16 @@ def test_a_run_is_judged_on_the_images_that_it_validated_on(tmp_path, monkeypatc
         run(validated, monkeypatch, *runs, "--results", tmp_path / "results.json")
     first, _, judged = seen
     np.testing.assert_array_equal(judged, first)
+
+
+@pytest.mark.slow
+def test_a_runs_validation_keeps_its_attacks_for_the_next_try(tmp_path, monkeypatch):
+    recipe, folder = write_project(tmp_path, "epochs = 1"), tmp_path / "run"
+    assert train_command.main([recipe, "--suite", "none", "--out", str(folder)]) == 0
+    run(validated, monkeypatch, folder, "--results", tmp_path / "first.json")
+    monkeypatch.delattr(SerialExecutor, "run")  # No attack can run without it.
+    run(validated, monkeypatch, folder, "--results", tmp_path / "second.json")
+    assert (tmp_path / "second.json").read_text() == (tmp_path / "first.json").read_text()
 
 
 def test_two_benchmarks_that_share_a_file_keep_each_others_results(tmp_path):

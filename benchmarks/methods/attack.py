@@ -17,10 +17,14 @@ from tests.reference_models import PAPER_THREAT, first_test_images
 
 
 def attacked(
-    file: Path, images: np.ndarray, labels: np.ndarray, threat: gbn.ThreatModel
+    file: Path,
+    images: np.ndarray,
+    labels: np.ndarray,
+    threat: gbn.ThreatModel,
+    record: Path | None = None,
 ) -> dict[str, Any]:
     model = keras.saving.load_model(file, compile=False)
-    report = gbn.evaluate(model, images, labels, threat, "standard")
+    report = gbn.evaluate(model, images, labels, threat, "standard", record=record, verbose=True)
     # A digit for each image, for the paired tests.
     survives = {n: "".join(map(str, each.astype(int))) for n, each in report.survives.items()}
     return {"clean": report.clean, "survives": survives, "warnings": report.warnings}

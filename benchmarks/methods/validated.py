@@ -3,6 +3,7 @@
     python -m benchmarks.methods.validated RUN...
 
 It may choose between the runs, since it attacks no test image. Each needs a method of its own.
+Repeat the command to go on: each run keeps the finished attacks in RUN/validated.
 """
 
 import argparse
@@ -37,7 +38,8 @@ def main() -> None:
         results = Results(arguments.results, settings)
         threat = gbn.ThreatModel(**recipe.radii)
         name = f"{recipe.method}/{recipe.seed}"
-        results.get(name, attacked, folder / "model.keras", images, labels, threat)
+        model, record = folder / "model.keras", folder / "validated"
+        results.get(name, attacked, model, images, labels, threat, record)
     print(comparison_table(results.known), end="")
 
 
