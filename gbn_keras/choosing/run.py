@@ -21,6 +21,8 @@ MINUTES = 20.0
 SIDE = {False: 64, True: 128}
 STAGES = {False: 3, True: 4}
 SMALLEST_FOR_LENET = 16
+# Of the images that the robust weights were trained on.
+ROBUST_PIXELS = 64 * 64
 # On Fashion-MNIST, `convnet` from nothing is ahead of ImageNet's weights at equal time.
 SIDES_FOR_CONVNET = range(20, 49)
 FEW_IMAGES, MANY_IMAGES = 1000, 10_000
@@ -161,7 +163,7 @@ def _start(seen: Observations, stages: int, method: str) -> str:
     if channels not in (1, 3):
         return "none"
     # The robust weights have seen no larger image, and would defend an undefended baseline.
-    fits = stages <= ROBUST_STAGES and height * width <= SIDE[False] ** 2
+    fits = stages <= ROBUST_STAGES and height * width <= ROBUST_PIXELS
     return ROBUST_WEIGHTS if fits and method != "vanilla" else "imagenet"
 
 
