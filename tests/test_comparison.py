@@ -116,9 +116,8 @@ def test_the_gated_and_the_plain_copy_differ_only_in_their_gates(tmp_path):
     )
     differing = {key for key in plain if plain[key] != gated[key]}
     assert differing == {"method", "gates", "gated_layers"}
-    before = read_recipe("pretrained-cifar10-late").method_options
-    del before["highest_spike"]  # Dense steps take its default.
-    assert plain["method_options"] == before | {"clean_share": 0.05, "dense_l1": True}
+    before = read_recipe("pretrained-cifar10-start").method_options
+    assert plain["method_options"] == before | {"clean_share": 0.05}
 
 
 @pytest.mark.slow

@@ -40,6 +40,12 @@ def test_the_published_figures_are_of_this_file_and_the_current_suite(name, most
     assert f"{gbn.models.pretrained(name).count_params():,} weights" in card
 
 
+@pytest.mark.parametrize("name", ["cifar10", "tiny-imagenet", "tiny-imagenet-paper"])
+def test_a_photo_models_report_was_made_from_the_packaged_file(name):
+    content = pretrained_file(name.removesuffix("-paper")).read_bytes()
+    assert published(name)["model_sha256"] == hashlib.sha256(content).hexdigest()
+
+
 @pytest.mark.parametrize("name", ["mnist", "cifar10"])
 def test_the_model_is_gated(name):
     assert gated_layers(gbn.models.pretrained(name))

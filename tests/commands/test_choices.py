@@ -398,8 +398,11 @@ def test_a_run_of_an_earlier_cifar10_recipe_goes_on_under_its_name(tmp_path):
 def test_a_run_of_format_1_goes_on_under_a_recipe_that_spells_out_its_options(tmp_path):
     from training.recipes import to_toml
 
-    name = "pretrained-cifar10-start"
-    options = {"reach": 1.25, "clean_share": 0.05}
+    name, options = str(tmp_path / "recipe.toml"), {"reach": 1.25}
+    (tmp_path / "recipe.toml").write_text(
+        'format = 2\nchoose = false\nmethod = "fast"\n'
+        "method_options = { reach = 1.25, l1_steps = 1, highest_spike = 0.5 }\n"
+    )
     then = recipe_for(tmp_path, name, {}).model_copy(update={"method_options": options})
     text = to_toml(then).replace("format = 2", "format = 1").replace("data_rules = 2\n", "")
     (tmp_path / "config.toml").write_text(text)
