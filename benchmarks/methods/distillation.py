@@ -8,7 +8,6 @@
 
 import argparse
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from benchmarks.methods.trials import full_batches
 from gbn_keras.attacks.ascent import finite
 from gbn_keras.attacks.objectives import Objective
 from gbn_keras.backend import Tensor
@@ -26,8 +26,7 @@ from gbn_keras.layers.last_layer import with_new_last_layer
 from gbn_keras.methods import Fast
 from gbn_keras.methods.base import Examples
 from gbn_keras.methods.step import Step
-from training.data import Split, digest, hold_out, load_data
-from training.data.batches import Batch, batches
+from training.data import digest, hold_out, load_data
 from training.recipes import Recipe, from_toml
 from training.runs import assembly, checkpoints
 from training.runs.pipeline import metadata_for
@@ -106,15 +105,6 @@ def rescale_kernels(classifier: keras.Model) -> None:
             layer.moving_variance.assign(variance - layer.epsilon)
 
 
-def _stream(rows: Split, targets: np.ndarray, recipe: Recipe, first_epoch: int) -> Iterator[Batch]:
-    for epoch in range(first_epoch, recipe.epochs):
-        for images, numbers in batches(
-            rows, recipe.batch_size, epoch=epoch, **recipe.batch_options
-        ):
-            if len(numbers) == recipe.batch_size:
-                yield images, targets[numbers]
-
-
 def distil(recipe: Recipe, embeddings: np.ndarray, folder: Path) -> None:
     data, start = load_data(recipe.data), assembly.model_to_fine_tune(recipe)
     classes = len(data.class_names)
@@ -144,8 +134,9 @@ def distil(recipe: Recipe, embeddings: np.ndarray, folder: Path) -> None:
         position.history.append(dict(logs))
         checkpoints.write(folder / "checkpoints", checkpoints.snapshot(model), position)
 
+    stream = full_batches(rest, recipe, range(position.epoch, recipe.epochs))
     model.fit(
-        _stream(rest, targets, recipe, position.epoch),
+        ((images, targets[rows]) for images, rows in stream),
         epochs=recipe.epochs,
         initial_epoch=position.epoch,
         steps_per_epoch=len(rest) // recipe.batch_size,
