@@ -132,7 +132,9 @@ def distil(recipe: Recipe, embeddings: np.ndarray, folder: Path) -> None:
     def save(epoch: int, logs: dict[str, float]) -> None:
         position.epoch = epoch + 1
         position.history.append(dict(logs))
-        checkpoints.write(folder / "checkpoints", checkpoints.snapshot(model), position)
+        # A run that is killed after its last epoch repeats it, since `fit` must end the training.
+        if position.epoch < recipe.epochs:
+            checkpoints.write(folder / "checkpoints", checkpoints.snapshot(model), position)
 
     stream = full_batches(rest, recipe, range(position.epoch, recipe.epochs))
     model.fit(
