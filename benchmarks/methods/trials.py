@@ -1,8 +1,9 @@
 """A short run on photos. It is judged on held-out training images, so it may set a default."""
 
+import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
@@ -12,7 +13,7 @@ import numpy as np
 from training.choices import completed
 from training.cluster import Cluster
 from training.data import Split, hold_out, stratified_sample
-from training.data.batches import Batch, batches
+from training.data.batches import batches
 from training.recipes import Recipe, from_toml, overridden
 from training.runs import assembly
 from training.runs.precision import fastest_precision, in_precision
@@ -36,16 +37,14 @@ def trial(
     return _accuracies(classifier, held, recipe.radii, survival) | {"seconds": seconds}
 
 
-def full_batches(train: Split, recipe: Recipe, epochs: Iterable[int]) -> Iterator[Batch]:
-    """Of these epochs in turn, without the short batch at the end of each."""
-    for epoch in epochs:
-        for batch in batches(train, recipe.batch_size, epoch=epoch, **recipe.batch_options):
-            if len(batch[1]) == recipe.batch_size:
-                yield batch
-
-
 def _train(classifier: keras.Model, recipe: Recipe, train: Split, steps: int) -> None:
-    stream = full_batches(train, recipe, itertools.count())
+    of_epoch = functools.partial(batches, train, recipe.batch_size, **recipe.batch_options)
+    stream = (
+        batch
+        for epoch in itertools.count()
+        for batch in of_epoch(epoch=epoch)
+        if len(batch[1]) == recipe.batch_size
+    )
     model = gbn.AdversarialModel(
         in_precision(classifier, fastest_precision(classifier, [])),
         gbn.ThreatModel(**recipe.training_radii),
