@@ -32,10 +32,10 @@ def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Rec
     seen = _observations(data, start, cluster)
     fill = settings_for if recipe.choose else method_settings
     given = recipe.stated("with_method", *recipe.auto_keys)
-    keys = fill(seen, given) | given
+    keys = fill(seen, given)
     if table := keys_for(recipe, keys["method"]):
         given |= table
-        keys = fill(seen, given) | given
+        keys = fill(seen, given)
     if recipe.choose and not recipe.radii and are_two_valued(seen.images):
         cluster.say("The images are nearly black and white, like digits, and get MNIST's radii.")
     keys |= {"choose": False, "resize": data.resize_rule, "image_size": list(data.image_shape[:2])}

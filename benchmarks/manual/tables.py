@@ -72,19 +72,6 @@ def certified(files: dict[str, Json]) -> str:
     return markdown_table(["Run", "Radii", "Images", "Clean", *NORMS, "Union"], rows)
 
 
-def photo_gates(found: Json) -> str:
-    """From figures by `DATA/MODEL/SEED`."""
-    rows = [
-        [
-            *name.split("/"),
-            *(percent(*(run[key] for run in seeds.values())) for key in ("clean", "union")),
-            ", ".join(percent(run["union"]) for run in seeds.values()),
-        ]
-        for name, seeds in grouped(found).items()
-    ]
-    return markdown_table(["Data", "Model", "Clean", "Union", "Union by seed"], rows)
-
-
 def photo_starts(found: Json) -> str:
     """From figures by `DATA/STEPS/START/RATE`. Each start is shown at its rate of best union."""
     rows = []

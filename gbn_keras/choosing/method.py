@@ -47,7 +47,7 @@ def method_for(
         if fits or anatomy.may_gain_gates:
             return "gbn-hardened", {}
         return "avg", {"attack": "hardened", **plain}
-    # On photos, gates are behind plain BN. They are trained for whoever has asked for them.
+    # On photos, gates do no better than plain BN. They are trained for whoever has asked for them.
     if (fits and anatomy.has_noise_gate) or anatomy.must_gain_gates:
         return "gbn-fast", {}
     return "fast", plain

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gbn_core.errors import InputError
-from gbn_core.names import BACKBONE_KEYS, LIPSCHITZ, ROBUST_STAGES, ROBUST_WEIGHTS
+from gbn_core.names import BACKBONE_KEYS, BACKBONES, LIPSCHITZ, ROBUST_STAGES, ROBUST_WEIGHTS
 from gbn_keras.choosing.balance import are_unequal, most_balanced_epochs
 from gbn_keras.choosing.method import Anatomy, method_for
 from gbn_keras.choosing.mirroring import mirroring_keeps_classes
@@ -33,6 +33,9 @@ STEPS, FEWEST_EPOCHS, MOST_EPOCHS = 600, 5, 100
 # Test images to attack: the most within a budget, and the number without one.
 MOST_EXAMPLES, EXAMPLES = 1000, 100
 ONE_GRADIENT = ("fast", "gbn-fast")
+# Over more steps than these, a model can learn to foil sparse l1 steps, unseen by validation.
+MOST_STEPS_FOR_SPARSE_L1 = 5000
+DENSE_L1 = {"dense_l1": True, "l1_steps": 2}
 
 # Tuned on held-out training images.
 ADAM = {
@@ -99,7 +102,7 @@ def image_size_for(stored: tuple[int, int, int], has_gpu: bool) -> tuple[int, in
 def settings_for(seen: Observations, given: Keys) -> Keys:
     """`given`, and a choice for each setting that it leaves open and that depends on the case."""
     keys = given if given.keys() & NORMS else threat_for(seen.images).radii | given
-    keys = method_settings(seen, keys) | keys
+    keys = method_settings(seen, keys)
     if keys["method"] == "abs":
         return SYNTHESIS | keys
     is_digit = are_two_valued(seen.images)
@@ -109,13 +112,14 @@ def settings_for(seen: Observations, given: Keys) -> Keys:
         keys = {"model": LIPSCHITZ} | (CERTIFIED_ON_MANY if are_many else {}) | keys
         own = CERTIFIED
     keys = _model(seen, is_digit, keys) | _augmentation(seen, is_digit, keys) | keys
-    return _optimization(seen, keys) | _evaluation(keys) | own | keys
+    keys = _optimization(seen, keys) | _evaluation(keys) | own | keys
+    return keys | _l1_steps(seen, keys)
 
 
 def method_settings(seen: Observations, given: Keys) -> Keys:
-    """The method and what goes with it, unless one is given."""
+    """`given`, and a method with what goes with it, unless it names one."""
     if "method" in given:
-        return {}
+        return given
     anatomy = seen.anatomy or Anatomy(may_gain_gates=given.get("batch_norm", True))
     names_gates = bool(given.keys() & {"gates", "gated_layers", "gating"})
     anatomy = replace(
@@ -125,7 +129,7 @@ def method_settings(seen: Observations, given: Keys) -> Keys:
         is_lipschitz=anatomy.is_lipschitz or given.get("model") == LIPSCHITZ,
     )
     name, arguments = method_for(training_threat(given), seen.images.shape[1:], anatomy)
-    return {"method": name, **arguments}
+    return {"method": name, **arguments} | given
 
 
 def training_threat(keys: Keys) -> ThreatModel:
@@ -178,7 +182,7 @@ def _augmentation(seen: Observations, is_digit: bool, keys: Keys) -> Keys:
 
 def _optimization(seen: Observations, keys: Keys) -> Keys:
     is_large = are_large(training_threat(keys), seen.images.shape[1:])
-    count = min(len(seen.labels), keys.get("train_examples", math.inf))
+    count = _training_images(seen, keys)
     batch_size = keys.get("batch_size", 32 if count < FEW_IMAGES else 64)
     steps = math.ceil(count / batch_size)
     epochs = min(max(STEPS // steps, FEWEST_EPOCHS), MOST_EPOCHS)
@@ -192,10 +196,23 @@ def _optimization(seen: Observations, keys: Keys) -> Keys:
     if is_large:
         return chosen | ADAM["digits"]
     # On CIFAR-10, Muon is ahead of Adam from trained weights. It was not tried from nothing.
-    if _are_small(seen) and keys.get("weights") in (ROBUST_WEIGHTS, "imagenet"):
+    start = keys.get("weights", "imagenet") if keys["model"] in BACKBONES else None
+    if _are_small(seen) and start in (ROBUST_WEIGHTS, "imagenet"):
         chosen["optimizer"] = "muon"
     decay = min(max(DECAY_AN_EPOCH / steps, ADAM["photos"]["weight_decay"]), MOST_DECAY)
     return chosen | ADAM["photos"] | {"weight_decay": round(decay, 2)}
+
+
+def _training_images(seen: Observations, keys: Keys) -> int:
+    return min(len(seen.labels), keys.get("train_examples", len(seen.labels)))
+
+
+def _l1_steps(seen: Observations, keys: Keys) -> Keys:
+    options = keys.get("method_options", {})
+    if keys["method"] not in ONE_GRADIENT or "dense_l1" in options:
+        return {}
+    steps = keys["epochs"] * math.ceil(_training_images(seen, keys) / keys["batch_size"])
+    return {"method_options": DENSE_L1 | options} if steps > MOST_STEPS_FOR_SPARSE_L1 else {}
 
 
 def _evaluation(keys: Keys) -> Keys:

@@ -20,6 +20,7 @@ from training.cluster import Cluster
 from training.data import load_data
 from training.recipes import Recipe, left_to_the_clock, read_recipe, sweep_runs
 from training.runs import assembly, memory, pipeline, progress
+from training.runs.announcement import describe_model
 from training.runs.budget import Forecast, examples_left
 from training.runs.folder import recipe_for, remaining, store_recipe
 from training.runs.timing import AttackTiming, TrainingTiming
@@ -76,6 +77,8 @@ def test_small_photos_get_a_stem_that_keeps_their_detail(tmp_path, side, stride,
     [
         (32, {}, "muon"),
         (32, {"weights": "imagenet"}, "muon"),
+        (32, {"model": "resnet18"}, "muon"),
+        (32, {"model": "resnet20"}, "adam"),
         (33, {}, "adam"),
         (32, {"weights": "none"}, "adam"),
         (32, {"optimizer": "adam"}, "adam"),
@@ -84,6 +87,33 @@ def test_small_photos_get_a_stem_that_keeps_their_detail(tmp_path, side, stride,
 )
 def test_small_photos_train_with_muon_from_trained_weights(tmp_path, side, flags, optimizer):
     assert choice(folder_of(tmp_path, (side, side, 3)), **flags).optimizer == optimizer
+
+
+@pytest.mark.parametrize("method", ["fast", "gbn-fast", "eat"])
+@pytest.mark.parametrize(("epochs", "is_long"), [(5000, False), (5001, True)])
+def test_a_long_fast_run_takes_dense_l1_steps_and_keeps_them(tmp_path, method, epochs, is_long):
+    data = folder_of(tmp_path, (16, 16, 3))
+    store_recipe(tmp_path, choice(data, method=method, epochs=epochs, batch_size=1000))
+    trained_with = assembly.make_method(read_recipe(tmp_path / "config.toml"))
+    assert getattr(trained_with, "dense_l1", False) == (is_long and method != "eat")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("noise = 2.0", (True, 2, 2.0)), ("dense_l1 = false", (False, 3, 1.0))],
+)
+def test_a_recipes_own_options_stand_in_a_long_run(tmp_path, given, expected):
+    path = tmp_path / "long.toml"
+    path.write_text(f'format = 2\nmethod = "fast"\nepochs = 9000\n[method_options]\n{given}\n')
+    method = assembly.make_method(choice(folder_of(tmp_path, (16, 16, 3)), str(path)))
+    assert (method.dense_l1, method.l1_steps, method.noise) == expected
+
+
+@pytest.mark.parametrize(("name", "is_bound"), [("tiny-imagenet", True), ("mnist", False)])
+def test_a_run_names_the_terms_of_the_packaged_model_that_it_starts_from(name, is_bound):
+    recipe, classifier = Recipe(model=f"pretrained:{name}"), gbn.models.pretrained(name)
+    text = describe_model(recipe, classifier, gbn.methods.Fast())
+    assert ("for research only" in text) == is_bound
 
 
 @pytest.mark.parametrize(

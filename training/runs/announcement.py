@@ -9,6 +9,8 @@ from gbn_keras.methods import Method
 from training.recipes import Recipe
 from training.runs.budget import Forecast
 
+FROM_TINY_IMAGENET = ("pretrained:tiny-imagenet", "pretrained:cifar10")
+
 
 def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> str:
     name = recipe.model
@@ -29,10 +31,10 @@ def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> s
     ]
     if recipe.erase:
         lines.append(f"A random rectangle is erased in {recipe.erase:.0%} of the images.")
-    if recipe.weights == ROBUST_WEIGHTS:
+    if recipe.weights == ROBUST_WEIGHTS or recipe.model in FROM_TINY_IMAGENET:
         lines.append(
             "The starting weights were trained on Tiny-ImageNet, whose images are for research "
-            "only. --weights imagenet starts from timm's weights instead."
+            "only. Check whether those terms bind you."
         )
     if recipe.balance:
         lines.append("Each class is drawn equally often.")
