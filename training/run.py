@@ -103,6 +103,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--crop", type=int, metavar="N", help="shift images by up to N pixels")
     parser.add_argument(
+        "--erase", type=float, metavar="SHARE", help="black out a rectangle in this share of images"
+    )
+    parser.add_argument(
         "--flip", action=argparse.BooleanOptionalAction, help="mirror images at random"
     )
     parser.add_argument(

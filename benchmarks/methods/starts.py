@@ -7,6 +7,7 @@ Each start tries the same learning rates in the short run, and takes its best in
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
 import keras
@@ -14,7 +15,7 @@ import numpy as np
 
 from benchmarks.manual.tables import photo_starts
 from benchmarks.measurements import Results
-from benchmarks.methods.trials import trial
+from benchmarks.methods.trials import chosen, trial
 
 STARTS = ("imagenet", "tiny-imagenet")
 RATES = (0.003, 0.008, 0.02)
@@ -32,6 +33,13 @@ def survives_shrinking_pgd(
     return model.predict(attack(model, x, y), verbose=0).argmax(1) == y
 
 
+def _shared_settings(data: str) -> dict[str, Any]:
+    """Those of ImageNet's start, so that the other gains nothing from being tuned further."""
+    return chosen({"data": data, "weights": "imagenet"})[0].model_dump(
+        include={"optimizer", "erase"}
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+")
@@ -43,7 +51,7 @@ def main() -> None:
     def measured(data: str, start: str, steps: int, rate: float) -> dict[str, float]:
         name = f"{Path(data).stem}/{steps}/{start}/{rate}"
         keys = {"data": data, "weights": start, "learning_rate": rate}
-        keys |= {"train_examples": MOST_IMAGES}
+        keys |= {"train_examples": MOST_IMAGES} | _shared_settings(data)
         return results.get(name, trial, keys, HELD_OUT, survives_shrinking_pgd, steps)
 
     cases = [(data, start) for data in arguments.data for start in arguments.starts]

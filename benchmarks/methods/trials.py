@@ -12,7 +12,7 @@ import numpy as np
 
 from training.choices import completed
 from training.cluster import Cluster
-from training.data import Split, hold_out, stratified_sample
+from training.data import Data, Split, hold_out, stratified_sample
 from training.data.batches import batches
 from training.recipes import Recipe, from_toml, overridden
 from training.runs import assembly
@@ -22,11 +22,16 @@ from training.runs.precision import fastest_precision, in_precision
 Survival = Callable[[keras.Model, np.ndarray, np.ndarray, str, float], np.ndarray]
 
 
+def chosen(keys: dict[str, Any]) -> tuple[Recipe, Data]:
+    """The recipe that `gbn-train` would make of these keys, and its data."""
+    return completed(overridden(from_toml("", "an empty recipe"), keys), Cluster(), [])
+
+
 def trial(
     keys: dict[str, Any], held_out: int, survival: Survival, steps: int | None = None
 ) -> dict[str, float]:
     """Trains as `gbn-train` would with these keys of a recipe, for `steps` or else its epochs."""
-    recipe, data = completed(overridden(from_toml("", "an empty recipe"), keys), Cluster(), [])
+    recipe, data = chosen(keys)
     rest, held = hold_out(data.train, held_out, recipe.seed)
     train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
     keras.utils.set_random_seed(recipe.seed)

@@ -42,6 +42,8 @@ ADAM = {
     "photos": {"learning_rate": 0.008, "weight_decay": 0.05},
     "digits": {"learning_rate": 0.005},
 }
+# For photos that are not small. Erasing makes room for Muon, which alone overfits few images.
+FROM_ROBUST_WEIGHTS: Keys = {"optimizer": "muon", "learning_rate": 0.005, "erase": 0.5}
 # Few photos are soon learned by heart, so the decay of their short epochs is raised.
 DECAY_AN_EPOCH, MOST_DECAY = 16, 0.4
 # The usual values, which have not been tuned.
@@ -195,12 +197,13 @@ def _optimization(seen: Observations, keys: Keys) -> Keys:
         return chosen | SGD
     if is_large:
         return chosen | ADAM["digits"]
+    decay = min(max(DECAY_AN_EPOCH / steps, ADAM["photos"]["weight_decay"]), MOST_DECAY)
+    chosen |= ADAM["photos"] | {"weight_decay": round(decay, 2)}
     # On CIFAR-10, Muon is ahead of Adam from trained weights. It was not tried from nothing.
     start = keys.get("weights", "imagenet") if keys["model"] in BACKBONES else None
     if _are_small(seen) and start in (ROBUST_WEIGHTS, "imagenet"):
-        chosen["optimizer"] = "muon"
-    decay = min(max(DECAY_AN_EPOCH / steps, ADAM["photos"]["weight_decay"]), MOST_DECAY)
-    return chosen | ADAM["photos"] | {"weight_decay": round(decay, 2)}
+        return chosen | {"optimizer": "muon"}
+    return chosen | FROM_ROBUST_WEIGHTS if start == ROBUST_WEIGHTS else chosen
 
 
 def _training_images(seen: Observations, keys: Keys) -> int:

@@ -79,14 +79,29 @@ def test_small_photos_get_a_stem_that_keeps_their_detail(tmp_path, side, stride,
         (32, {"weights": "imagenet"}, "muon"),
         (32, {"model": "resnet18"}, "muon"),
         (32, {"model": "resnet20"}, "adam"),
-        (33, {}, "adam"),
+        (33, {}, "muon"),
+        (33, {"weights": "imagenet"}, "adam"),
         (32, {"weights": "none"}, "adam"),
         (32, {"optimizer": "adam"}, "adam"),
         (32, {"method": "certified"}, "adam"),
     ],
 )
-def test_small_photos_train_with_muon_from_trained_weights(tmp_path, side, flags, optimizer):
+def test_muon_is_chosen_by_the_start_and_the_size(tmp_path, side, flags, optimizer):
     assert choice(folder_of(tmp_path, (side, side, 3)), **flags).optimizer == optimizer
+
+
+@pytest.mark.parametrize(
+    ("side", "flags", "share"),
+    [(64, [], 0.5), (64, ["--erase", "0"], 0), (64, ["--weights", "none"], 0), (32, [], 0)],
+)
+def test_larger_photos_are_partly_erased_from_the_robust_weights(
+    tmp_path, monkeypatch, side, flags, share
+):
+    recipes = []
+    monkeypatch.setattr(pipeline, "run_pipeline", lambda recipe, *_: recipes.append(recipe))
+    data = folder_of(tmp_path, (side, side, 3))
+    assert run.main(["--data", data, "--out", str(tmp_path / "run"), *flags]) == 0
+    assert [each.erase for each in recipes] == [share]
 
 
 @pytest.mark.parametrize("method", ["fast", "gbn-fast", "eat"])
