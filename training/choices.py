@@ -58,7 +58,7 @@ def _starting_model(recipe: Recipe, imports: list[str]) -> LoadedModel:
 def _observations(data: Data, start: LoadedModel | None, cluster: Cluster) -> "Observations":
     from gbn_keras.choosing.balance import rarest_first
     from gbn_keras.choosing.run import Observations
-    from gbn_keras.layers.anatomy import anatomy_of
+    from gbn_keras.layers.anatomy import anatomy_of, kernel_scale_of
     from gbn_keras.layers.conversion import can_convert
 
     shuffled = stratified_sample(data.train, len(data.train), seed=0)
@@ -69,7 +69,8 @@ def _observations(data: Data, start: LoadedModel | None, cluster: Cluster) -> "O
     if start and anatomy and not anatomy.branches:
         anatomy = dataclasses.replace(anatomy, may_gain_gates=can_convert(start.function))
     images, has_gpu = sample.images(slice(None)), bool(cluster.gpu_details())
-    return Observations(images, sample.labels, data.train.labels, anatomy, has_gpu)
+    kernel_scale = kernel_scale_of(start.function) if start else None
+    return Observations(images, sample.labels, data.train.labels, anatomy, kernel_scale, has_gpu)
 
 
 def _gates(

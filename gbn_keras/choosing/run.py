@@ -42,6 +42,8 @@ ADAM = {
     "photos": {"learning_rate": 0.008, "weight_decay": 0.05},
     "digits": {"learning_rate": 0.005},
 }
+# The root mean square of the kernels on which the photos' rate was tuned, and its lowest share.
+TUNED_KERNEL_SCALE, LOWEST_RATE_SHARE = 0.16, 0.125
 # For photos that are not small. Erasing makes room for Muon, which alone overfits few images.
 FROM_ROBUST_WEIGHTS: Keys = {"optimizer": "muon", "learning_rate": 0.005, "erase": 0.5}
 # Few photos are soon learned by heart, so the decay of their short epochs is raised.
@@ -81,12 +83,14 @@ class Observations:
         sample_labels: Theirs.
         labels: Those of all training images.
         anatomy: Of the model to fine-tune, if there is one.
+        kernel_scale: The root mean square of its median kernel, if it has kernels.
     """
 
     images: np.ndarray
     sample_labels: np.ndarray
     labels: np.ndarray
     anatomy: Anatomy | None
+    kernel_scale: float | None
     has_gpu: bool
 
 
@@ -199,6 +203,10 @@ def _optimization(seen: Observations, keys: Keys) -> Keys:
         return chosen | ADAM["digits"]
     decay = min(max(DECAY_AN_EPOCH / steps, ADAM["photos"]["weight_decay"]), MOST_DECAY)
     chosen |= ADAM["photos"] | {"weight_decay": round(decay, 2)}
+    if seen.kernel_scale is not None:
+        # Adam's steps have one size, so they would sweep smaller weights away.
+        share = min(max(seen.kernel_scale / TUNED_KERNEL_SCALE, LOWEST_RATE_SHARE), 1)
+        chosen["learning_rate"] = round(share * chosen["learning_rate"], 4)
     # On CIFAR-10, Muon is ahead of Adam from trained weights. It was not tried from nothing.
     start = keys.get("weights", "imagenet") if keys["model"] in BACKBONES else None
     if _are_small(seen) and start in (ROBUST_WEIGHTS, "imagenet"):

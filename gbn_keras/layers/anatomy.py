@@ -1,6 +1,7 @@
 """Tells the chooser what a classifier is made of."""
 
 import keras
+import numpy as np
 
 from gbn_core.errors import InputError
 from gbn_keras.choosing.method import Anatomy
@@ -18,6 +19,13 @@ def anatomy_of(classifier: keras.Model) -> Anatomy:
         is_generative=any(isinstance(each, Synthesis) for each in inside),
         is_lipschitz=any(isinstance(each, LipschitzLayer) for each in inside),
     )
+
+
+def kernel_scale_of(classifier: keras.Model) -> float | None:
+    """The root mean square of the median kernel that trains."""
+    kernels = [each.numpy() for each in classifier.trainable_weights if len(each.shape) > 1]
+    scales = [np.sqrt(np.square(each, dtype="float64").mean()) for each in kernels]
+    return float(np.median(scales)) if scales else None
 
 
 def refuse_if_certified(classifier: keras.Model) -> None:

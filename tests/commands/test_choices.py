@@ -218,6 +218,16 @@ def test_the_table_of_a_chosen_method_applies_and_flags_win_over_it(tmp_path):
     assert recipe_for(tmp_path, str(path), {"data": data, "crop": 0}) == recipe
 
 
+@pytest.mark.parametrize(("scale", "rate"), [(0, 0.001), (0.04, 0.002), (0.16, 0.008), (3, 0.008)])
+def test_a_model_with_small_weights_is_fine_tuned_at_a_lower_rate(tmp_path, scale, rate):
+    kernels = {"kernel_initializer": keras.initializers.Constant(-scale)}
+    stack = [layers.Conv2D(4, 3, **kernels), layers.Conv2D(4, 3, **kernels), layers.Flatten()]
+    keras.Sequential([keras.Input((16, 16, 3)), *stack, layers.Dense(2)]).save(tmp_path / "m.keras")
+    data, model = folder_of(tmp_path, (16, 16, 3)), str(tmp_path / "m.keras")
+    assert choice(data, model=model).learning_rate == rate
+    assert choice(data, model=model, learning_rate=0.5).learning_rate == 0.5
+
+
 def test_a_model_of_other_classes_gets_a_new_last_layer_and_keeps_the_rest(tmp_path):
     source = folder_of(tmp_path, (32, 32, 3))
     recipe = choice(source, model="pretrained:cifar10")
