@@ -25,6 +25,7 @@ _LABELS = {
     "pretrained-tiny-imagenet": '`pretrained("tiny-imagenet")`',
     "pretrained-tiny-imagenet-paper": "The same, at the paper's radii",
     "flowers": "`gbn-train --data flowers/`",
+    "flowers-5-minutes": "`gbn-train --data flowers/ --minutes 5`",
     "fashion": "`gbn-train --data fashion-mnist/ --examples 200`",
     "hand-signs": "`gbn-train --data hand-signs.zip --epochs 27 --examples 30`",
     "first-run": "`make run`",
