@@ -69,7 +69,8 @@ def _observations(data: Data, start: LoadedModel | None, cluster: Cluster) -> "O
     if start and anatomy and not anatomy.branches:
         anatomy = dataclasses.replace(anatomy, may_gain_gates=can_convert(start.function))
     images, has_gpu = sample.images(slice(None)), bool(cluster.gpu_details())
-    kernel_scale = kernel_scale_of(start.function) if start else None
+    # An undefended model has little to lose, and gains more union at the full rate.
+    kernel_scale = kernel_scale_of(start.function) if start and start.metadata.threat else None
     return Observations(images, sample.labels, data.train.labels, anatomy, kernel_scale, has_gpu)
 
 

@@ -83,7 +83,7 @@ class Observations:
         sample_labels: Theirs.
         labels: Those of all training images.
         anatomy: Of the model to fine-tune, if there is one.
-        kernel_scale: The root mean square of its median kernel, if it has kernels.
+        kernel_scale: The root mean square of its median kernel, if it was trained for a threat.
     """
 
     images: np.ndarray

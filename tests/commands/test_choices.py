@@ -11,6 +11,8 @@ import pytest
 from keras import layers
 
 import gbn_keras as gbn
+from gbn_core.metadata import Metadata
+from gbn_keras.calling.keras_file import save_keras
 from tests.commands.tools import history, refused, report, weights, write_project
 from tests.data.helpers import noise, save_folder, save_image, save_npz
 from tests.helpers import write_resnet_file
@@ -219,11 +221,14 @@ def test_the_table_of_a_chosen_method_applies_and_flags_win_over_it(tmp_path):
 
 
 @pytest.mark.parametrize(("scale", "rate"), [(0, 0.001), (0.04, 0.002), (0.16, 0.008), (3, 0.008)])
-def test_a_model_with_small_weights_is_fine_tuned_at_a_lower_rate(tmp_path, scale, rate):
+def test_a_defended_model_with_small_weights_gets_a_lower_rate(tmp_path, scale, rate):
     kernels = {"kernel_initializer": keras.initializers.Constant(-scale)}
     stack = [layers.Conv2D(4, 3, **kernels), layers.Conv2D(4, 3, **kernels), layers.Flatten()]
-    keras.Sequential([keras.Input((16, 16, 3)), *stack, layers.Dense(2)]).save(tmp_path / "m.keras")
-    data, model = folder_of(tmp_path, (16, 16, 3)), str(tmp_path / "m.keras")
+    classifier = keras.Sequential([keras.Input((16, 16, 3)), *stack, layers.Dense(2)])
+    data, model = folder_of(tmp_path, (16, 16, 3)), str(tmp_path / "defended.keras")
+    save_keras(classifier, Path(model), Metadata(threat={"linf": 0.01}))
+    classifier.save(tmp_path / "own.keras")
+    assert choice(data, model=str(tmp_path / "own.keras")).learning_rate == 0.008
     assert choice(data, model=model).learning_rate == rate
     assert choice(data, model=model, learning_rate=0.5).learning_rate == 0.5
 
