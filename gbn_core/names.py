@@ -27,6 +27,8 @@ BACKBONES = ("resnet18", "resnet50")
 BACKBONE_KEYS = ("weights", "stages", "stem_stride")
 # The pretrained model that a backbone can start from, and its layers.
 ROBUST_WEIGHTS, ROBUST_BACKBONE, ROBUST_STAGES = "tiny-imagenet", "resnet18", 3
+# The method options that a long run of `fast` or `gbn-fast` is given.
+DENSE_L1 = {"dense_l1": True, "l1_steps": 2}
 
 # Each with its class in `gbn_keras.methods`.
 METHODS = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gbn_cli.arguments import import_modules
@@ -13,6 +14,7 @@ from training.recipes.schema import is_architecture
 from training.recipes.validation import validated
 from training.recipes.variants import keys_for
 from training.run_data import data_of
+from training.runs.folder import has_run, stored_recipe
 
 if TYPE_CHECKING:
     from gbn_keras.choosing.run import Observations
@@ -29,7 +31,7 @@ def completed(recipe: Recipe, cluster: Cluster, imports: list[str]) -> tuple[Rec
     from gbn_keras.choosing.radii import are_two_valued
     from gbn_keras.choosing.run import method_settings, settings_for
 
-    seen = _observations(data, start, cluster)
+    seen = _observations(recipe, data, start, cluster)
     fill = settings_for if recipe.choose else method_settings
     given = recipe.stated("with_method", *recipe.auto_keys)
     keys = fill(seen, given)
@@ -55,7 +57,14 @@ def _starting_model(recipe: Recipe, imports: list[str]) -> LoadedModel:
     return model_to_fine_tune(recipe)
 
 
-def _observations(data: Data, start: LoadedModel | None, cluster: Cluster) -> "Observations":
+def _is_defended(path: Path, start: LoadedModel) -> bool:
+    is_baseline = has_run(path) and stored_recipe(path).method == "vanilla"
+    return bool(start.metadata.threat) and not is_baseline
+
+
+def _observations(
+    recipe: Recipe, data: Data, start: LoadedModel | None, cluster: Cluster
+) -> "Observations":
     from gbn_keras.choosing.balance import rarest_first
     from gbn_keras.choosing.run import Observations
     from gbn_keras.layers.anatomy import anatomy_of, kernel_scale_of
@@ -70,7 +79,9 @@ def _observations(data: Data, start: LoadedModel | None, cluster: Cluster) -> "O
         anatomy = dataclasses.replace(anatomy, may_gain_gates=can_convert(start.function))
     images, has_gpu = sample.images(slice(None)), bool(cluster.gpu_details())
     # An undefended model has little to lose, and gains more union at the full rate.
-    kernel_scale = kernel_scale_of(start.function) if start and start.metadata.threat else None
+    kernel_scale = None
+    if start and _is_defended(Path(recipe.model), start):
+        kernel_scale = kernel_scale_of(start.function)
     return Observations(images, sample.labels, data.train.labels, anatomy, kernel_scale, has_gpu)
 
 

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from gbn_core.errors import InputError
-from gbn_core.names import BACKBONE_KEYS, BACKBONES, LIPSCHITZ, ROBUST_STAGES, ROBUST_WEIGHTS
+from gbn_core.names import (
+    BACKBONE_KEYS,
+    BACKBONES,
+    DENSE_L1,
+    LIPSCHITZ,
+    ROBUST_STAGES,
+    ROBUST_WEIGHTS,
+)
 from gbn_keras.choosing.balance import are_unequal, most_balanced_epochs
 from gbn_keras.choosing.method import Anatomy, method_for
 from gbn_keras.choosing.mirroring import mirroring_keeps_classes
@@ -35,7 +42,6 @@ MOST_EXAMPLES, EXAMPLES = 1000, 100
 ONE_GRADIENT = ("fast", "gbn-fast")
 # Over more steps than these, a model can learn to foil sparse l1 steps, unseen by validation.
 MOST_STEPS_FOR_SPARSE_L1 = 5000
-DENSE_L1 = {"dense_l1": True, "l1_steps": 2}
 
 # Tuned on held-out training images.
 ADAM = {
@@ -83,7 +89,7 @@ class Observations:
         sample_labels: Theirs.
         labels: Those of all training images.
         anatomy: Of the model to fine-tune, if there is one.
-        kernel_scale: The root mean square of its median kernel, if it was trained for a threat.
+        kernel_scale: The root mean square of its median kernel, if it was trained against attacks.
     """
 
     images: np.ndarray
@@ -211,7 +217,9 @@ def _optimization(seen: Observations, keys: Keys) -> Keys:
     start = keys.get("weights", "imagenet") if keys["model"] in BACKBONES else None
     if _are_small(seen) and start in (ROBUST_WEIGHTS, "imagenet"):
         return chosen | {"optimizer": "muon"}
-    return chosen | FROM_ROBUST_WEIGHTS if start == ROBUST_WEIGHTS else chosen
+    if start == ROBUST_WEIGHTS and keys.get("optimizer", "muon") == "muon":
+        return chosen | FROM_ROBUST_WEIGHTS
+    return chosen
 
 
 def _training_images(seen: Observations, keys: Keys) -> int:
@@ -220,7 +228,7 @@ def _training_images(seen: Observations, keys: Keys) -> int:
 
 def _l1_steps(seen: Observations, keys: Keys) -> Keys:
     options = keys.get("method_options", {})
-    if keys["method"] not in ONE_GRADIENT or "dense_l1" in options:
+    if keys["method"] not in ONE_GRADIENT or options.keys() & {*DENSE_L1, "highest_spike"}:
         return {}
     steps = keys["epochs"] * math.ceil(_training_images(seen, keys) / keys["batch_size"])
     return {"method_options": DENSE_L1 | options} if steps > MOST_STEPS_FOR_SPARSE_L1 else {}

@@ -236,8 +236,8 @@ class AdversarialModel(backend.Trainer):
                 if method.normalization == "gbn"
                 else f'Build it with normalization="{method.normalization}".'
             )
-            if found and method.normalization == "gbn":
-                remedy += " To keep its gates, train on one norm for each domain but the clean one."
+            if found and method.normalization == "gbn" and needed == self.threat.num_domains:
+                remedy += f" To keep its gates, train on {max(found) - 1} norm(s)."
             raise InputError(
                 f"{name} on {', '.join(self.threat.norms)} trains {needed} domain(s), and the "
                 f"classifier has {has}. {remedy}"

@@ -94,7 +94,7 @@ def test_muon_is_chosen_by_the_start_and_the_size(tmp_path, side, flags, optimiz
 
 @pytest.mark.parametrize(
     ("side", "flags", "share"),
-    [(64, [], 0.5), (64, ["--erase", "0"], 0), (64, ["--weights", "none"], 0), (32, [], 0)],
+    [(64, [], 0.5), (64, ["--erase", "0"], 0), (64, ["--optimizer", "adam"], 0), (32, [], 0)],
 )
 def test_larger_photos_are_partly_erased_from_the_robust_weights(
     tmp_path, monkeypatch, side, flags, share
@@ -117,13 +117,25 @@ def test_a_long_fast_run_takes_dense_l1_steps_and_keeps_them(tmp_path, method, e
 
 @pytest.mark.parametrize(
     ("given", "expected"),
-    [("noise = 2.0", (True, 2, 2.0)), ("dense_l1 = false", (False, 3, 1.0))],
+    [
+        ("", (True, 2, 1.0)),
+        ("noise = 2.0", (True, 2, 2.0)),
+        ("dense_l1 = false", (False, 3, 1.0)),
+        ("l1_steps = 1", (False, 1, 1.0)),
+    ],
 )
 def test_a_recipes_own_options_stand_in_a_long_run(tmp_path, given, expected):
     path = tmp_path / "long.toml"
     path.write_text(f'format = 2\nmethod = "fast"\nepochs = 9000\n[method_options]\n{given}\n')
-    method = assembly.make_method(choice(folder_of(tmp_path, (16, 16, 3)), str(path)))
+    data = folder_of(tmp_path, (16, 16, 3))
+    recipe = choice(data, str(path))
+    method = assembly.make_method(recipe)
     assert (method.dense_l1, method.l1_steps, method.noise) == expected
+    store_recipe(tmp_path, recipe)
+    assert recipe_for(tmp_path, str(path), {"data": data}) == recipe
+    path.write_text(path.read_text() + "reach = 0.5\n")
+    with pytest.raises(gbn.InputError, match="changed settings: method_options"):
+        recipe_for(tmp_path, str(path), {"data": data})
 
 
 @pytest.mark.parametrize(("name", "is_bound"), [("tiny-imagenet", True), ("mnist", False)])
@@ -225,12 +237,15 @@ def test_a_defended_model_with_small_weights_gets_a_lower_rate(tmp_path, scale, 
     kernels = {"kernel_initializer": keras.initializers.Constant(-scale)}
     stack = [layers.Conv2D(4, 3, **kernels), layers.Conv2D(4, 3, **kernels), layers.Flatten()]
     classifier = keras.Sequential([keras.Input((16, 16, 3)), *stack, layers.Dense(2)])
-    data, model = folder_of(tmp_path, (16, 16, 3)), str(tmp_path / "defended.keras")
+    data, model = folder_of(tmp_path, (16, 16, 3)), str(tmp_path / "model.keras")
     save_keras(classifier, Path(model), Metadata(threat={"linf": 0.01}))
     classifier.save(tmp_path / "own.keras")
     assert choice(data, model=str(tmp_path / "own.keras")).learning_rate == 0.008
     assert choice(data, model=model).learning_rate == rate
     assert choice(data, model=model, learning_rate=0.5).learning_rate == 0.5
+    for method, expected in (("fast", rate), ("vanilla", 0.008)):
+        store_recipe(tmp_path, Recipe(method=method))
+        assert choice(data, model=str(tmp_path)).learning_rate == expected
 
 
 def test_a_model_of_other_classes_gets_a_new_last_layer_and_keeps_the_rest(tmp_path):

@@ -29,6 +29,8 @@ def describe_model(recipe: Recipe, classifier: keras.Model, method: Method) -> s
         f"{recipe.epochs} epoch(s) in batches of {recipe.batch_size}; {recipe.optimizer} at "
         f"{recipe.learning_rate:g}, {recipe.schedule}; {shifts}, and {mirroring}.",
     ]
+    if recipe.method_options.get("dense_l1"):
+        lines.append("The l1 steps are dense.")
     if recipe.erase:
         lines.append(f"A random rectangle is erased in {recipe.erase:.0%} of the images.")
     if recipe.weights == ROBUST_WEIGHTS or recipe.model in FROM_TINY_IMAGENET:

@@ -14,7 +14,7 @@ from gbn_core.migrations import (
     is_file_of_removed_model,
     is_former_name,
 )
-from gbn_core.names import NORMS
+from gbn_core.names import DENSE_L1, NORMS
 from training import folders
 from training.recipes import Recipe, from_toml, left_to_the_clock, overridden, read_recipe, to_toml
 from training.recipes.variants import keys_for
@@ -92,7 +92,7 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     if wanted.method == "auto" != stored.method and not wanted.sweep:
         wanted = wanted.model_copy(update={**keys_for(wanted, stored.method), "with_method": None})
     # What was chosen, or the machine settled, when the run began stays as it is.
-    settled = _left_open(wanted)
+    settled, chosen_options = _left_open(wanted), DENSE_L1 if wanted.choose else {}
     settled += [key for key in wanted.to_fit or () if key not in (stored.to_fit or ())]
     to_fit = stored.to_fit if "to_fit" in settled else wanted.to_fit
     still_open = stored.to_fit or ()
@@ -104,7 +104,8 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     if wanted.epochs > stored.epochs and wanted.to_fit and not wanted.sweep:
         # The minutes were for the shorter run, and would leave nothing for the attacks.
         wanted = wanted.model_copy(update={"to_fit": []})
-    if _resolved_options(wanted) == _resolved_options(stored):
+    options = _resolved_options(wanted)
+    if _resolved_options(stored) in (options, chosen_options | options):
         wanted = wanted.model_copy(update={"method_options": stored.method_options})
     changes = [
         f"{key} ({before} to {getattr(wanted, key)})"
