@@ -80,7 +80,7 @@ def _observations(
     images, has_gpu = sample.images(slice(None)), bool(cluster.gpu_details())
     # An undefended model has little to lose, and gains more union at the full rate.
     kernel_scale = None
-    if start and _is_defended(Path(recipe.model), start):
+    if recipe.choose and start and _is_defended(Path(recipe.model), start):
         kernel_scale = kernel_scale_of(start.function)
     return Observations(images, sample.labels, data.train.labels, anatomy, kernel_scale, has_gpu)
 

@@ -6,12 +6,9 @@ Each start tries the same learning rates in the short run, and takes its best in
 """
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
-
-import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
-import keras
-import numpy as np
 
 from benchmarks.manual.tables import photo_starts
 from benchmarks.measurements import Results
@@ -24,15 +21,7 @@ SHORT, LONG = 120, 600
 HELD_OUT, MOST_IMAGES = 400, 5000
 
 
-def survives_shrinking_pgd(
-    model: keras.Model, x: np.ndarray, y: np.ndarray, norm: str, radius: float
-) -> np.ndarray:
-    """One run, as in the first stage of `standard`."""
-    start_radius = {"l1": 3.5, "linf": 1.25}[norm]
-    attack = gbn.attacks.ShrinkingPGD(norm, radius, start_radius=start_radius, sparse=True)
-    return model.predict(attack(model, x, y), verbose=0).argmax(1) == y
-
-
+@functools.cache
 def _shared_settings(data: str) -> dict[str, Any]:
     """Those of ImageNet's start, so that the other gains nothing from being tuned further."""
     return chosen({"data": data, "weights": "imagenet"})[0].model_dump(
@@ -52,7 +41,7 @@ def main() -> None:
         name = f"{Path(data).stem}/{steps}/{start}/{rate}"
         keys = {"data": data, "weights": start, "learning_rate": rate}
         keys |= {"train_examples": MOST_IMAGES} | _shared_settings(data)
-        return results.get(name, trial, keys, HELD_OUT, survives_shrinking_pgd, steps)
+        return results.get(name, trial, keys, HELD_OUT, steps)
 
     cases = [(data, start) for data in arguments.data for start in arguments.starts]
     best = {

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import gbn_keras as gbn  # isort: skip  (it sets TensorFlow up)
@@ -18,28 +17,23 @@ from training.recipes import Recipe, from_toml, overridden
 from training.runs import assembly
 from training.runs.precision import fastest_precision, in_precision
 
-# Which of the images a model keeps right, under attack in one norm at one radius.
-Survival = Callable[[keras.Model, np.ndarray, np.ndarray, str, float], np.ndarray]
-
 
 def chosen(keys: dict[str, Any]) -> tuple[Recipe, Data]:
     """The recipe that `gbn-train` would make of these keys, and its data."""
     return completed(overridden(from_toml("", "an empty recipe"), keys), Cluster(), [])
 
 
-def trial(
-    keys: dict[str, Any], held_out: int, survival: Survival, steps: int | None = None
-) -> dict[str, float]:
-    """Trains as `gbn-train` would with these keys of a recipe, for `steps` or else its epochs."""
+def trial(keys: dict[str, Any], held_out: int, steps: int) -> dict[str, float]:
+    """Trains as `gbn-train` would with these keys of a recipe, for this many steps."""
     recipe, data = chosen(keys)
     rest, held = hold_out(data.train, held_out, recipe.seed)
     train = stratified_sample(rest, recipe.train_examples or len(rest), recipe.seed)
     keras.utils.set_random_seed(recipe.seed)
     classifier = assembly.make_classifier(recipe, assembly.make_method(recipe), data, None)
     began = time.process_time()
-    _train(classifier, recipe, train, steps or recipe.epochs * (len(train) // recipe.batch_size))
+    _train(classifier, recipe, train, steps)
     seconds = round(time.process_time() - began)
-    return _accuracies(classifier, held, recipe.radii, survival) | {"seconds": seconds}
+    return _accuracies(classifier, held, recipe.radii) | {"seconds": seconds}
 
 
 def _train(classifier: keras.Model, recipe: Recipe, train: Split, steps: int) -> None:
@@ -62,14 +56,21 @@ def _train(classifier: keras.Model, recipe: Recipe, train: Split, steps: int) ->
     model.fit(stream, steps_per_epoch=steps, validation_data=unused, validation_freq=2, verbose=0)
 
 
-def _accuracies(
-    classifier: keras.Model, held: Split, radii: dict[str, float], survival: Survival
-) -> dict[str, float]:
+def _accuracies(classifier: keras.Model, held: Split, radii: dict[str, float]) -> dict[str, float]:
     """At a photo's radii, l2 hardly adds to linf and l1."""
     x, y = held.images(slice(None)), held.labels
     robust = classifier.predict(x, verbose=0).argmax(1) == y
     clean = float(robust.mean())
     for norm in ("linf", "l1"):
         if robust.any():
-            robust[robust] = survival(classifier, x[robust], y[robust], norm, radii[norm])
+            robust[robust] = _survives(classifier, x[robust], y[robust], norm, radii[norm])
     return {"clean": clean, "union": float(robust.mean())}
+
+
+def _survives(
+    model: keras.Model, x: np.ndarray, y: np.ndarray, norm: str, radius: float
+) -> np.ndarray:
+    """One run of `ShrinkingPGD`, as in the first stage of `standard`."""
+    start_radius = {"l1": 3.5, "linf": 1.25}[norm]
+    attack = gbn.attacks.ShrinkingPGD(norm, radius, start_radius=start_radius, sparse=True)
+    return model.predict(attack(model, x, y), verbose=0).argmax(1) == y

@@ -92,7 +92,8 @@ def remaining(folder: Path, wanted: Recipe) -> Recipe | None:
     if wanted.method == "auto" != stored.method and not wanted.sweep:
         wanted = wanted.model_copy(update={**keys_for(wanted, stored.method), "with_method": None})
     # What was chosen, or the machine settled, when the run began stays as it is.
-    settled, chosen_options = _left_open(wanted), DENSE_L1 if wanted.choose else {}
+    chosen_options = DENSE_L1 if wanted.choose else {}
+    settled = _left_open(wanted)
     settled += [key for key in wanted.to_fit or () if key not in (stored.to_fit or ())]
     to_fit = stored.to_fit if "to_fit" in settled else wanted.to_fit
     still_open = stored.to_fit or ()
